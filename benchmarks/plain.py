@@ -1,0 +1,137 @@
+"""The baselines for training speed: each method as a competent author would write it in plain Lightning.
+
+They use a `DataLoader`, eager steps, default Adam, and torch's own dropout and spectral normalisation. They
+share the feature rules and the loss formulas with the product, and do the same work: a test checks that
+both take the same steps from the same draws.
+"""
+
+from itertools import pairwise
+from typing import Any
+
+import torch
+from lightning import LightningModule
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy, leaky_relu
+from torch.nn.utils.parametrizations import spectral_norm
+from torch.optim import Adam
+from torch.utils.data import DataLoader, TensorDataset
+
+from datamodules.batches import ClassSampler
+from datamodules.features.projection import project
+from datamodules.flows.module import FlowData
+from games.costs import CostGame, cost_sensitive_loss, divergence
+from games.gan import gradient_penalty
+from lightning_modules.methods.gtcsat import Draws, partners_of
+from lightning_modules.networks.conditional import EMBEDDING
+from lightning_modules.networks.detector import ResidualDetector
+
+
+class PlainStandard(LightningModule):
+    def __init__(self, data: FlowData, width: int = 256, dropout: float = 0.3) -> None:
+        super().__init__()
+        self.data, self.space = data, data.space
+        self.detector = ResidualDetector(data.space.width, len(data.classes), width)
+        for block in self.detector.blocks:
+            block.dropout = nn.Dropout(dropout)
+
+    def train_dataloader(self) -> DataLoader[Any]:
+        rows = TensorDataset(*self.data.parts["train"])
+        return DataLoader(rows, self.data.batch_size, shuffle=True, drop_last=True, pin_memory=self.on_gpu)
+
+    def configure_optimizers(self) -> Any:
+        return Adam(self.detector.parameters(), 1e-3, weight_decay=1e-4)
+
+    def training_step(self, batch: list[Tensor], index: int) -> Any:
+        loss = cross_entropy(self.detector(batch[0]), batch[1])
+        self.log("loss", loss, on_step=False, on_epoch=True)
+        return loss
+
+
+class PlainNetwork(nn.Module):
+    def __init__(self, inputs: int, outputs: int, conditions: int, width: int) -> None:
+        super().__init__()
+        self.embedding = nn.Embedding(conditions, EMBEDDING)
+        sizes = (inputs + EMBEDDING, width, width, width, width, outputs)
+        self.layers = nn.ModuleList(spectral_norm(nn.Linear(*pair)) for pair in pairwise(sizes))
+
+    def forward(self, rows: Tensor, conditions: Tensor) -> Tensor:
+        first, *middle, last = self.layers
+        hidden = leaky_relu(first(torch.cat([rows, self.embedding(conditions)], 1)), 0.2)
+        for layer in middle:
+            hidden = hidden + leaky_relu(layer(hidden), 0.2)
+        return last(hidden)  # type: ignore[no-any-return]
+
+
+class PlainGTCSAT(PlainStandard):
+    mean: Tensor
+    deviation: Tensor
+    weights: Tensor
+
+    def __init__(self, data: FlowData, width: int = 256, dropout: float = 0.3) -> None:
+        super().__init__(data, width, dropout)
+        self.automatic_optimization = False
+        classes, game = len(data.classes), CostGame()
+        self.generator = PlainNetwork(64, data.space.width, classes, width)
+        self.critic = PlainNetwork(data.space.width, 1, classes, width)
+        features, labels = data.parts["train"]
+        self.register_buffer("mean", torch.stack([features[labels == k].mean(0) for k in range(classes)]))
+        self.register_buffer(
+            "deviation", torch.stack([features[labels == k].std(0, correction=0) for k in range(classes)])
+        )
+        self.register_buffer("weights", game.weights(game.start, classes))
+
+    def configure_optimizers(self) -> Any:
+        gan = (
+            Adam(network.parameters(), 2e-3, betas=(0.5, 0.9)) for network in (self.generator, self.critic)
+        )
+        return [super().configure_optimizers(), *gan]
+
+    def on_train_start(self) -> None:
+        self.attack_rows = ClassSampler(self.data.parts["train"], self.device)
+        self.random = torch.Generator(self.device)
+
+    def draw(self, size: int) -> Draws:
+        real, labels = self.attack_rows.sample((6, size), self.random)
+        return Draws(
+            labels,
+            real,
+            torch.randn(6, size, 64, device=self.device),
+            torch.rand(6, size, 1, device=self.device),
+        )
+
+    def update(self, optimizer: Any, loss: Tensor, name: str) -> None:
+        optimizer.zero_grad()
+        self.manual_backward(loss)
+        optimizer.step()
+        self.log(name, loss, on_step=False, on_epoch=True)
+
+    def training_step(self, batch: list[Tensor], index: int) -> None:
+        features, labels = batch
+        detector_optimizer, generator_optimizer, critic_optimizer = self.optimizers()  # type: ignore[misc]
+        *for_critic, (kinds, _, noise, _) = zip(*self.draw(len(labels)), strict=True)
+        for own, real, own_noise, mix in for_critic:
+            real = real - self.mean[own]
+            with torch.no_grad():
+                fake = self.generator(own_noise, own) * self.deviation[own]
+            penalty = gradient_penalty(lambda rows, own=own: self.critic(rows, own), real, fake, mix)  # type: ignore[misc]
+            distance = self.critic(real, own).mean() - self.critic(fake, own).mean()
+            self.update(critic_optimizer, 10 * penalty - distance, "critic")
+
+        with self.toggled_optimizer(generator_optimizer):
+            fake = self.generator(noise, kinds) * self.deviation[kinds]
+            loss = -self.critic(fake, kinds).mean()
+            records = project(self.space, self.mean[kinds] + fake)
+            if index % 10 == 0:
+                self.detector.eval()
+                loss = loss + 0.5 * cross_entropy(self.detector(records), torch.zeros_like(kinds))
+                self.detector.train()
+            self.update(generator_optimizer, loss, "generator")
+
+        clean, adversarial = self.detector(torch.cat([features, records.detach()])).chunk(2)
+        partners, paired = partners_of(kinds, labels)
+        loss = (
+            cost_sensitive_loss(clean, labels, self.weights).mean()
+            + 0.5 * cost_sensitive_loss(adversarial, kinds, self.weights).mean()
+            + 0.1 * (divergence(clean[partners], adversarial) * paired).mean()
+        )
+        self.update(detector_optimizer, loss, "detector")

@@ -1,0 +1,21 @@
+"""The configs that ship in the package, which `--config` takes by name."""
+
+from pathlib import Path
+
+from datamodules.errors import InputError
+
+FOLDER = Path(__file__).parent
+
+
+def names() -> list[str]:
+    """Every shipped config, such as `published/gtcsat`."""
+    return sorted(path.relative_to(FOLDER).with_suffix("").as_posix() for path in FOLDER.rglob("*.yaml"))
+
+
+def locate(name: str) -> Path:
+    """A user's own file, or else the shipped config of that name."""
+    if Path(name).is_file():
+        return Path(name)
+    if (short := name.removesuffix(".yaml").removeprefix("configs/")) in names():
+        return FOLDER / f"{short}.yaml"
+    raise InputError(f"There is no config file {name}. These ship with redoubt: {', '.join(names())}.")

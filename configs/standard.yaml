@@ -1,0 +1,3 @@
+# The residual detector with no defence.
+model:
+  class_path: Standard

@@ -1,0 +1,82 @@
+"""Batches from tensors that already live on the device."""
+
+from collections.abc import Iterator
+from typing import Generic, NamedTuple, TypeVar
+
+import torch
+from lightning import Trainer
+from torch import Tensor
+
+Record = TypeVar("Record", bound=tuple[Tensor, ...])
+
+
+class FlowBatch(NamedTuple):
+    """Model rows and their classes. Class 0 is benign."""
+
+    features: Tensor
+    labels: Tensor
+
+
+def take(record: Record, rows: Tensor | slice) -> Record:
+    """Some rows of every tensor in a named tuple."""
+    return type(record)(*(tensor[rows] for tensor in record))  # type: ignore[arg-type]
+
+
+def moved(record: Record, device: torch.device) -> Record:
+    """A named tuple of tensors, on a device."""
+    return type(record)(*(tensor.to(device) for tensor in record))  # type: ignore[arg-type]
+
+
+class Batches(Generic[Record]):
+    """The rows in order, on every rank."""
+
+    def __init__(self, rows: Record, size: int, trainer: Trainer | None = None) -> None:
+        self.rows = rows if trainer is None else moved(rows, trainer.strategy.root_device)
+        self.size = max(1, min(size, len(rows[0])))
+
+    def __len__(self) -> int:
+        return -(-len(self.rows[0]) // self.size)
+
+    def __iter__(self) -> Iterator[Record]:
+        for start in range(0, len(self.rows[0]), self.size):
+            yield take(self.rows, slice(start, start + self.size))
+
+
+class ShuffledBatches(Batches[Record]):
+    """Training batches of one shape, in an order that depends only on the seed and the epoch.
+
+    The rows that do not fill a last batch sit the epoch out. Each rank takes its own share.
+    """
+
+    def __init__(self, rows: Record, size: int, seed: int, trainer: Trainer | None = None) -> None:
+        self.rank, self.ranks = (0, 1) if trainer is None else (trainer.global_rank, trainer.world_size)
+        super().__init__(rows, min(size, len(rows[0]) // self.ranks), trainer)
+        self.seed, self.epoch = seed, 0
+        self.sampler = self  # where Lightning looks for `set_epoch`
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+
+    def __len__(self) -> int:
+        return len(self.rows[0]) // (self.size * self.ranks)
+
+    def __iter__(self) -> Iterator[Record]:
+        generator = torch.Generator().manual_seed(hash((self.seed, self.epoch)) % 2**32)
+        order = torch.randperm(len(self.rows[0]), generator=generator)[: len(self) * self.ranks * self.size]
+        for rows in order.view(-1, self.ranks, self.size)[:, self.rank].to(self.rows[0].device):
+            yield take(self.rows, rows)
+
+
+class ClassSampler:
+    """Draws attack rows inside a step, each attack class as often as any other."""
+
+    def __init__(self, rows: FlowBatch, device: torch.device) -> None:
+        hostile = take(rows, rows.labels > 0)
+        self.rows = moved(take(hostile, hostile.labels.argsort(stable=True)), device)
+        self.counts = self.rows.labels.unique_consecutive(return_counts=True)[1]
+        self.starts = self.counts.cumsum(0) - self.counts
+
+    def sample(self, shape: tuple[int, ...], generator: torch.Generator) -> FlowBatch:
+        which, place = torch.randint(2**62, (2, *shape), generator=generator, device=self.counts.device)
+        which = which % len(self.counts)
+        return take(self.rows, self.starts[which] + place % self.counts[which])

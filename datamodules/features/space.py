@@ -1,0 +1,221 @@
+"""The space that a model sees: which columns, how they are scaled, and which rows are possible."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, replace
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor, nn
+
+from datamodules.features.formulas import parse
+from datamodules.features.relations import Relations, as_kept
+from datamodules.features.schema import Feature
+
+_SKEWED = 1.0  # sample skewness above which a feature is logged
+_CHUNK = 16_384  # rows; bounds the float64 copies
+
+
+class Scaler(NamedTuple):
+    """Statistics of the training rows, one value for each numeric feature. `low` and `high` are raw."""
+
+    logged: Tensor
+    mean: Tensor
+    deviation: Tensor
+    low: Tensor
+    high: Tensor
+
+
+class FeatureSpace(nn.Module):
+    """Turns named raw features into model rows, and back.
+
+    A model row is float32: the scaled numeric features, then a one-hot group for each categorical one.
+    Raw values are float64.
+
+    Attributes:
+        family: The name of the schema.
+        numeric: The numeric features in order, with the rules that the training rows keep.
+        categories: Each categorical feature's values in the training rows. Any other is all zeros.
+        clock: See `Schema`.
+        width: The length of a model row.
+    """
+
+    logged: Tensor
+    mean: Tensor
+    deviation: Tensor
+    low: Tensor
+    high: Tensor
+    gain: Tensor
+    lowest: Tensor
+    whole: Tensor
+    ticks: Tensor
+    derived: Tensor
+    leverage: Tensor
+    can_rise: Tensor
+    can_fall: Tensor
+
+    def __init__(
+        self,
+        family: str,
+        numeric: Sequence[Feature],
+        categories: dict[str, list[str]],
+        scaler: Scaler,
+        clock: str | None = None,
+    ) -> None:
+        super().__init__()
+        self.family, self.numeric, self.categories = family, tuple(numeric), categories
+        self.names = [feature.name for feature in numeric]
+        self.clock = clock if clock in self.names else None
+        self.groups = [len(values) for values in categories.values()]
+        self.width = len(numeric) + sum(self.groups)
+        self.relations = Relations(numeric)
+        varies = scaler.deviation > 0
+        buffers = scaler._asdict() | {
+            # A feature that never varied taught the model nothing, so it always reads 0.
+            "gain": torch.where(varies, 1 / scaler.deviation, 0),
+            "lowest": torch.tensor([f.lowest for f in numeric], dtype=torch.float64),
+            "whole": torch.tensor([f.whole for f in numeric]),
+            "ticks": torch.tensor([f.ticks for f in numeric], dtype=torch.float64),
+            "derived": torch.tensor([f.derived for f in numeric]),
+            "leverage": _leverage(numeric, scaler),
+            "can_rise": torch.tensor([f.moves != "no" for f in numeric]) & varies,
+            "can_fall": torch.tensor([f.moves == "either" for f in numeric]) & varies,
+        }
+        for name, value in buffers.items():
+            self.register_buffer(name, value, persistent=False)
+
+    @classmethod
+    def fit(
+        cls, family: str, features: Sequence[Feature], rows: pd.DataFrame, clock: str | None = None
+    ) -> Self:
+        """Learn the scaling, ranges, categories and relations from training rows (section 5.1)."""
+        numeric = [feature for feature in features if not feature.categorical]
+        statistics = [_column_statistics(feature, rows[feature.name]) for feature in numeric]
+        logged, *rest = torch.tensor(statistics, dtype=torch.float64).T.contiguous()
+        sample = rows.iloc[:: 1 + len(rows) // _CHUNK]
+        values = np.array([sample[f.name].to_numpy(np.float64).clip(f.lowest) for f in numeric])
+        categories = {f.name: sorted(rows[f.name].unique()) for f in features if f.categorical}
+        return cls(
+            family, as_kept(numeric, torch.from_numpy(values)), categories, Scaler(logged > 0, *rest), clock
+        )
+
+    @property
+    def features(self) -> list[Feature]:
+        """Every feature that a table must give."""
+        return [*self.numeric, *(Feature(name, unit="category") for name in self.categories)]
+
+    def encode(self, rows: pd.DataFrame) -> Tensor:
+        """Model rows for named raw features. A value that is missing and follows from no other stays NaN."""
+        encoded = torch.zeros(len(rows), self.width, dtype=torch.float32)
+        for start in range(0, len(rows), _CHUNK):
+            chunk = rows.iloc[start : start + _CHUNK][self.names]
+            raw = torch.from_numpy(chunk.to_numpy(np.float64, copy=True)).to(self.mean.device)
+            odd = ~raw.isfinite().all(1) | self._timeless(raw)
+            if odd.any():
+                raw[odd] = self.complete(raw[odd])
+            encoded[start : start + _CHUNK, : len(self.names)] = self.scale(raw)
+        first = len(self.names)
+        for name, values in self.categories.items():
+            codes = torch.from_numpy(pd.Index(values).get_indexer(pd.Index(rows[name])))
+            known = (codes >= 0).nonzero()[:, 0]
+            encoded[known, first + codes[known]] = 1
+            first += len(values)
+        return encoded
+
+    def decode(self, rows: Tensor) -> pd.DataFrame:
+        """Named raw features for model rows."""
+        table = pd.DataFrame(self.raw(rows).detach().cpu().numpy(), columns=self.names)
+        for (name, values), group in zip(self.categories.items(), self.one_hot_groups(rows), strict=True):
+            table[name] = np.where(group.any(1).cpu(), np.array(values)[group.argmax(1).cpu().numpy()], "")
+        return table
+
+    def complete(self, raw: Tensor) -> Tensor:
+        """Give finite values to rows that lack them.
+
+        A flow of no duration is read as the shortest that the model trained on. A value that follows from
+        others is computed, and any other infinity becomes the nearest value seen.
+        """
+        stale = ~raw.isfinite() & self.derived
+        known = torch.where(raw.isinf(), raw.clamp(self.low, self.high), raw)
+        if self.clock is not None:
+            clock, timeless = self.names.index(self.clock), self._timeless(raw)[:, None]
+            stale = stale | (timeless & self.relations.sources[:, clock])
+            is_clock = torch.arange(len(self.names), device=raw.device) == clock
+            known = torch.where(timeless & is_clock, self.low, known)
+        computed = self.relations(known.nan_to_num(0.0).clamp_min(self.lowest).T).T
+        return torch.where(stale & (self.derived | ~known.isnan()), computed, known)
+
+    def scale(self, raw: Tensor) -> Tensor:
+        """Raw numeric features to standard deviations, in float64."""
+        raw = raw.clamp_min(self.lowest)
+        shifted = torch.where(self.logged, raw - self.lowest, 0)
+        return (torch.where(self.logged, shifted.log1p(), raw) - self.mean) * self.gain
+
+    def unscale(self, rows: Tensor) -> Tensor:
+        """The raw numeric features of model rows, not rounded."""
+        plain = rows[..., : len(self.names)].double() * self.deviation + self.mean
+        return torch.where(self.logged, plain.clamp_max(80).expm1() + self.lowest, plain)
+
+    def raw(self, rows: Tensor) -> Tensor:
+        """The raw numeric features of model rows, with whole counts."""
+        return self.rounded(self.unscale(rows).clamp_min(self.lowest))
+
+    def rounded(self, raw: Tensor, way: Callable[[Tensor], Tensor] = torch.round) -> Tensor:
+        """Round the counts, and let the gradient straight through."""
+        return raw + ((way(raw * self.ticks) / self.ticks - raw) * self.whole).detach()
+
+    def one_hot_groups(self, rows: Tensor) -> tuple[Tensor, ...]:
+        """Each categorical feature's columns."""
+        return tuple(rows.split_with_sizes([len(self.names), *self.groups], -1))[1:]
+
+    def state(self) -> dict[str, Any]:
+        """Tensors and plain values from which `from_state` rebuilds this space, whatever the schemas say."""
+        return {
+            "family": self.family,
+            "numeric": [asdict(feature) for feature in self.numeric],
+            "categories": self.categories,
+            "scaler": {name: getattr(self, name).cpu() for name in Scaler._fields},
+            "clock": self.clock,
+        }
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> Self:
+        numeric = [Feature(**feature) for feature in state["numeric"]]
+        return cls(state["family"], numeric, state["categories"], Scaler(**state["scaler"]), state["clock"])
+
+    def _timeless(self, raw: Tensor) -> Tensor:
+        if self.clock is None:
+            return torch.zeros_like(raw[:, 0], dtype=torch.bool)
+        return raw[:, self.names.index(self.clock)] <= 0
+
+
+def _leverage(numeric: Sequence[Feature], scaler: Scaler) -> Tensor:
+    """For a divisor of rates, the change in its logarithm that moves the touchiest by one deviation."""
+    leverage = dict.fromkeys((feature.name for feature in numeric), np.inf)
+    for feature, logged, deviation in zip(numeric, scaler.logged, scaler.deviation.tolist(), strict=True):
+        if feature.derived and feature.unit == "1/s" and logged:
+            for term in parse(feature.follows[0]).limits[0].denominator:
+                leverage |= {name: min(leverage[name], deviation) for name in term}
+    return torch.tensor(list(leverage.values()), dtype=torch.float64)
+
+
+def _column_statistics(feature: Feature, column: "pd.Series[float]") -> tuple[float, ...]:
+    """One feature's entries in a `Scaler`."""
+    raw = column.to_numpy(np.float64).clip(feature.lowest)
+    low, high = raw.min(), raw.max()
+    if low == high:
+        return False, low, 0.0, low, high
+    centred = raw - raw.mean()
+    squared = centred * centred
+    logged = np.isfinite(feature.lowest) and (squared * centred).mean() > _SKEWED * squared.mean() ** 1.5
+    values = np.log1p(raw - feature.lowest) if logged else raw
+    return bool(logged), values.mean(), values.std(), low, high
+
+
+def with_observed_floors(features: Sequence[Feature], rows: pd.DataFrame) -> list[Feature]:
+    """Settle what no schema says of a user's own columns: whether they can be negative."""
+    return [
+        replace(f, lowest=0.0) if f.lowest == -np.inf and not f.categorical and rows[f.name].min() >= 0 else f
+        for f in features
+    ]

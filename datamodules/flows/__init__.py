@@ -1,0 +1,1 @@
+"""Flow tables, from files to splits."""

@@ -1,0 +1,132 @@
+"""The flow data sets that `--data` can name."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+import pandas as pd
+
+from datamodules.errors import InputError
+from datamodules.features.cicflowmeter import CICFLOWMETER
+from datamodules.features.schema import Feature, Schema
+from datamodules.features.unsw import UNSW_NB15
+from datamodules.flows.files import FlowFile, FlowRows
+from datamodules.flows.module import FlowData
+from datamodules.tables import open_bytes
+
+
+class Flows(FlowData):
+    """A labelled flow table of your own. Every label is a class, and every other column a feature."""
+
+    def where_to_find(self) -> str:
+        return "Name a CSV or Parquet table with a row for each flow and a label column, or a folder of them."
+
+
+class CICIDS2017(FlowData):
+    """CICIDS-2017 (Sharafaldin, Lashkari and Ghorbani), in the five classes of GT-CSAT's section 5.6."""
+
+    schema = CICFLOWMETER
+    groups: ClassVar[dict[str, str]] = {
+        "DoS": r"D?DoS(?!.*Attempted).*",
+        "PortScan": r"Port ?Scan(ning)?",
+        "BruteForce": r"(FTP|SSH)-(Patator|BruteForce)|Brute ?Force",
+        "WebAttack": r"Web ?Attack(?!.*Attempted).*",
+    }
+
+    def where_to_find(self) -> str:
+        return (
+            "CICIDS-2017 is published at https://www.unb.ca/cic/datasets/ids-2017.html: "
+            "name MachineLearningCSV.zip or GeneratedLabelledFlows.zip, or the folder of their CSV files."
+        )
+
+
+class UNSWNB15(FlowData):
+    """UNSW-NB15 (Moustafa and Slay), partitions or raw files, in the five classes of GT-CSAT's section 5.6."""
+
+    schema = UNSW_NB15
+    groups: ClassVar[dict[str, str]] = {
+        name: name for name in ("DoS", "Reconnaissance", "Exploits", "Fuzzers")
+    }
+
+    def where_to_find(self) -> str:
+        return (
+            "UNSW-NB15 is published at https://research.unsw.edu.au/projects/unsw-nb15-dataset: name a folder "
+            "with UNSW_NB15_training-set.csv and UNSW_NB15_testing-set.csv, or with UNSW-NB15_1.csv to _4.csv."
+        )
+
+
+class CVD(FlowData):
+    """The Cloud Vulnerabilities Dataset as GT-CSAT describes it: CICFlowMeter features in five classes."""
+
+    schema = CICFLOWMETER
+    groups: ClassVar[dict[str, str]] = {
+        "DDoS": r"DDoS|1",
+        "PortScan": r"Port[ _-]?Scan|2",
+        "BruteForce": r"Brute[ _-]?Force|3",
+        "SQLInjection": r"SQL[ _-]?Injection|4",
+    }
+
+    def where_to_find(self) -> str:
+        return (
+            "The GT-CSAT paper links https://www.kaggle.com/datasets/cyberprince/cloud-vulnerabilities-dataset "
+            "and describes a table of 78 CICFlowMeter features, labelled Benign, DDoS, Port Scan, Brute Force "
+            "or SQL Injection. That table is what is needed; CICIDS2017 is the nearest public one."
+        )
+
+    def open_files(self) -> list[FlowFile]:
+        path = self.existing_path()
+        for file in sorted(path.rglob("*")) if path.is_dir() else [path]:
+            if file.is_file() and _is_vulnerability_text(file):
+                raise InputError(
+                    f"{file} is text about cloud misconfigurations, and holds no network flows. {self.where_to_find()}"
+                )
+        return super().open_files()
+
+
+def _is_vulnerability_text(file: Path) -> bool:
+    with open_bytes(file) as stream:
+        start = stream.read(1 << 16)
+    return b"cloud_provider" in start and b"vulnerable_code" in start
+
+
+class SimulatedCloud(CVD):
+    """Simulated cloud traffic in the paper's classes and shares. It needs no file, and is not real data.
+
+    Args:
+        flows: How many flows to simulate.
+        traffic_seed: Chooses the traffic.
+    """
+
+    def __init__(self, flows: int = 20_000, traffic_seed: int = 0, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        if flows < 200:
+            raise InputError("--data.flows must be at least 200, for every class to be in every split.")
+        self.flows, self.traffic_seed = flows, traffic_seed
+
+    def where_to_find(self) -> str:
+        return "Name a table of CICFlowMeter features."
+
+    def read(self, features: Sequence[Feature] | None) -> tuple[Schema, Sequence[Feature], FlowRows]:
+        if self.path is None:
+            offered = [feature for feature in CICFLOWMETER.features if self.published or not feature.leaks]
+            return CICFLOWMETER, features or offered, self._simulated()
+        if features is None:
+            raise InputError(
+                f"To train on {self.path}, say what it is: --data CICIDS2017, UNSWNB15, CVD or Flows."
+            )
+        return super().read(features)
+
+    def describe(self) -> dict[str, Any]:
+        return super().describe() | {"simulated": self.path is None}
+
+    def predict_dataloader(self) -> Iterator[FlowRows]:
+        return super().predict_dataloader() if self.path else iter([self._simulated()])
+
+    def _simulated(self) -> FlowRows:
+        # Imported here because numba takes half a second to load.
+        from datamodules.packets.meter import measure
+        from datamodules.packets.simulator import simulate
+
+        traffic = simulate(self.flows, self.traffic_seed)
+        features = measure(traffic.packets).assign(destination_port=traffic.ports).astype("float32")
+        return FlowRows(features, pd.Series(traffic.labels), pd.DataFrame({"simulated_flow": features.index}))

@@ -1,0 +1,1 @@
+"""Packets: their simulator and the flow meter."""

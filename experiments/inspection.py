@@ -1,0 +1,58 @@
+"""`redoubt inspect`: what a file holds, before anything is trained on it."""
+
+import json as json_text
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from datamodules.flows import splits
+from datamodules.flows.files import open_flow_files, read_all, shared_features
+from experiments.console import show_table
+
+
+def inspect(path: Path, *, label: str | None = None, json: bool = False) -> None:
+    """Show the format, rows, labels, copies and unusable rows of a file or folder.
+
+    Args:
+        path: The file or folder.
+        label: The label column, where it has no usual name.
+        json: Print JSON.
+    """
+    facts = describe_flows(path, label)
+    if json:
+        print(json_text.dumps(facts, indent=2))
+        return
+    labels, notes = facts.pop("labels", {}), facts.pop("notes", [])
+    for name, value in facts.items():
+        print(f"{name.replace('_', ' ')}: {value:,}" if isinstance(value, int) else f"{name}: {value}")
+    if labels:
+        show_table("", ("label", "rows"), [(name, f"{count:,}") for name, count in labels.items()])
+    for note in notes:
+        print(note)
+
+
+def describe_flows(path: Path, label: str | None) -> dict[str, Any]:
+    """Counts for flow tables. Copies and conflicts are among the usable rows, on the features that `fit` uses."""
+    files, notes = open_flow_files(path, label)
+    schema = files[0].schema
+    features = [
+        feature for feature in shared_features(files, others=not schema.features) if not feature.leaks
+    ]
+    rows = read_all(files, features)
+    usable = ~splits.unusable(rows.features, features, schema.clock)
+    labels = np.zeros(len(usable), np.int64) if rows.labels is None else pd.factorize(rows.labels)[0]
+    prints = splits.fingerprints(rows.features, features)[usable]
+    return {
+        "format": schema.name,
+        "files": len(files),
+        "rows": len(usable),
+        "features": len(features),
+        "unusable_rows": int((~usable).sum()),
+        "empty_rows": sum(file.empty_rows for file in files),
+        "copies": int(splits.copies(splits.with_labels(prints, labels[usable])).sum()),
+        "rows_with_conflicting_labels": int(splits.conflicting(prints, labels[usable]).sum()),
+        "labels": {} if rows.labels is None else rows.labels.value_counts().to_dict(),
+        "notes": notes,
+    }

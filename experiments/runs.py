@@ -1,0 +1,128 @@
+"""The run folder."""
+
+import os
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+from filelock import FileLock, Timeout
+
+from datamodules.errors import InputError
+from experiments.files import read_json, write_json, write_text
+from lightning_modules.method import FORMAT
+
+
+@dataclass(frozen=True)
+class Run:
+    """A folder that one command fills. `run.json` is written last, and marks it finished."""
+
+    folder: Path
+
+    @property
+    def config(self) -> Path:
+        return self.folder / "config.yaml"
+
+    @property
+    def best(self) -> Path:
+        return self.folder / "checkpoints" / "best.ckpt"
+
+    @property
+    def last(self) -> Path:
+        return self.folder / "checkpoints" / "last.ckpt"
+
+    @property
+    def metrics(self) -> Path:
+        return self.folder / "metrics.csv"
+
+    @property
+    def results(self) -> Path:
+        return self.folder / "results.json"
+
+    @property
+    def finished(self) -> bool:
+        return (self.folder / "run.json").exists()
+
+    def record(self) -> dict[str, Any]:
+        """What `finish` wrote."""
+        if not self.finished:
+            started = (
+                "has not finished: repeat its command to carry on"
+                if self.config.exists()
+                else "is not a run folder"
+            )
+            raise InputError(f"{self.folder} {started}.")
+        record: dict[str, Any] = read_json(self.folder / "run.json")
+        check_format(record.get("format"), self.folder)
+        return record
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep other commands from writing here. The lock ends with the process, however that ends."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(self.folder / ".lock", blocking=False)
+        try:
+            lock.acquire()
+        except Timeout:
+            raise InputError(
+                f"Another command is writing {self.folder}. Wait for it, or use another --run."
+            ) from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def check(self, config: dict[str, Any], free: frozenset[str] = frozenset()) -> None:
+        """Refuse a folder that holds anything but a run of this config. Keys in `free` may differ."""
+        if not self.config.exists():
+            if any(not path.name.startswith(".") for path in self.folder.glob("*")):
+                raise InputError(f"{self.folder} is not empty, and is not a run folder. Use a new --run.")
+            return
+        try:
+            before = _flat(yaml.safe_load(self.config.read_bytes()))
+        except yaml.YAMLError as error:
+            raise InputError(f"{self.config} is damaged: {error}") from error
+        now = _flat(config)
+        # A setting that only one of them knows belongs to another version, or to another class that is named too.
+        changed = [key for key in now if key in before and key not in free and before[key] != now[key]]
+        if changed:
+            key = changed[0]
+            raise InputError(
+                f"{self.folder} holds a run with {key.replace('.init_args', '')} = {before[key]}, not {now[key]}. Use a new --run."
+            )
+
+    def begin(self, config: dict[str, Any]) -> None:
+        write_text(self.config, yaml.safe_dump(config, sort_keys=False))
+
+    def finish(self, kind: str, **facts: Any) -> None:
+        """Mark the run finished. `kind` is the command that made it."""
+        versions = {name: version(name) for name in ("redoubt-ids", "torch", "lightning")}
+        write_json(self.folder / "run.json", {"format": FORMAT, "kind": kind, **facts, "versions": versions})
+
+
+def check_format(found: object, path: Path) -> None:
+    if not isinstance(found, int):
+        raise InputError(f"{path} was not written by redoubt.")
+    if found > FORMAT:
+        raise InputError(
+            f"{path} has format {found}, and this redoubt reads up to {FORMAT}. Upgrade redoubt."
+        )
+
+
+def hardware(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return f"{platform.machine()} CPU, {torch.get_num_threads()} of {os.cpu_count()} threads"
+
+
+def _flat(value: Any, prefix: str = "") -> dict[str, Any]:
+    if not isinstance(value, dict):
+        return {prefix[:-1]: value}
+    return {
+        key: leaf for name, inner in value.items() for key, leaf in _flat(inner, f"{prefix}{name}.").items()
+    }

@@ -1,0 +1,1 @@
+"""The mathematics of the games, on tensors and arrays alone."""

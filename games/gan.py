@@ -1,0 +1,29 @@
+"""GAN objectives. Rows lie along the last axis of scores, so several GANs can be stacked before it."""
+
+from collections.abc import Callable
+from typing import Literal
+
+import torch
+from torch import Tensor
+from torch.nn.functional import softplus
+
+Objective = Literal["wasserstein", "vanilla"]
+
+
+def critic_loss(objective: Objective, real_scores: Tensor, fake_scores: Tensor) -> Tensor:
+    """What the critic minimises, without any penalty. Vanilla scores are logits."""
+    if objective == "vanilla":
+        return softplus(-real_scores).mean(-1) + softplus(fake_scores).mean(-1)
+    return fake_scores.mean(-1) - real_scores.mean(-1)
+
+
+def generator_loss(objective: Objective, fake_scores: Tensor) -> Tensor:
+    """What the generator minimises. The vanilla loss is the non-saturating one."""
+    return (softplus(-fake_scores) if objective == "vanilla" else -fake_scores).mean(-1)
+
+
+def gradient_penalty(critic: Callable[[Tensor], Tensor], real: Tensor, fake: Tensor, mix: Tensor) -> Tensor:
+    """How far the critic's slope is from 1, at `mix` of the way from each fake row to a real one."""
+    between = torch.lerp(fake, real, mix).detach().requires_grad_()
+    (slope,) = torch.autograd.grad(critic(between).sum(), between, create_graph=True)
+    return (torch.linalg.vector_norm(slope, dim=-1) - 1).square().mean(-1)

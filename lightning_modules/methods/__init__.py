@@ -1,0 +1,1 @@
+"""One method a file. Every public class here that can be built is a `--model`."""

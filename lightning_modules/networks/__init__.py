@@ -1,0 +1,1 @@
+"""Plain `nn.Module` networks, which never import Lightning."""

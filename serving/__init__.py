@@ -1,0 +1,1 @@
+"""Trained detectors at work, outside a training run."""
