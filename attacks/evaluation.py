@@ -64,7 +64,7 @@ class Trial:
 
 
 def evaluate(model: Model, trial: Trial, plan: AttackPlan) -> dict[str, Any]:
-    """The entries of `results.json`. Benign rows are not attacked (Eq. 1), and count with their clean class."""
+    """The entries of `results.json`. Benign rows are not attacked (Eq. 1), and keep their clean class."""
     features, labels = trial.test
     clean = ask(model, features).predictions
     results: dict[str, Any] = {"clean": scores(clean, labels, trial.classes), "attacks": {}}

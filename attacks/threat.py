@@ -44,9 +44,8 @@ class Reach:
         return rows if self._rules is None else self._rules.project(rows)
 
     def distance(self, rows: Tensor) -> Tensor:
-        return torch.linalg.vector_norm(
-            rows - self.origin, torch.inf if self.threat.norm == "linf" else 2, -1
-        )  # type: ignore[no-any-return]
+        change = rows - self.origin
+        return change.abs().amax(-1) if self.threat.norm == "linf" else change.square().sum(-1).sqrt()
 
     def affords(self, rows: Tensor) -> Tensor:
         """Whether each row is within the budget."""

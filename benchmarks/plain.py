@@ -107,7 +107,7 @@ class PlainGTCSAT(PlainStandard):
 
     def training_step(self, batch: list[Tensor], index: int) -> None:
         features, labels = batch
-        detector_optimizer, generator_optimizer, critic_optimizer = self.optimizers()  # type: ignore[misc]
+        detector_optimizer, generator_optimizer, critic_optimizer = self.optimizers()  # type: ignore[attr-defined]
         *for_critic, (kinds, _, noise, _) = zip(*self.draw(len(labels)), strict=True)
         for own, real, own_noise, mix in for_critic:
             real = real - self.mean[own]

@@ -86,7 +86,7 @@ def main(
         ]
         plain, ours = map(median, zip(*pairs, strict=True))
         rows.append((name, f"{plain:.2f}", f"{ours:.2f}", f"{plain / ours:.2f}x"))
-    title = f"Milliseconds a step: width {width}, batch {batch_size}, {hardware(_DEVICE)}, torch {torch.__version__}"
+    title = f"Milliseconds a step: width {width}, batch {batch_size}, {hardware(_DEVICE)}"
     show_table(title, ("method", "plain Lightning", "redoubt", "ratio"), rows)
 
 

@@ -19,12 +19,12 @@ class FlowBatch(NamedTuple):
 
 def take(record: Record, rows: Tensor | slice) -> Record:
     """Some rows of every tensor in a named tuple."""
-    return type(record)(*(tensor[rows] for tensor in record))  # type: ignore[arg-type]
+    return type(record)(*(tensor[rows] for tensor in record))
 
 
 def moved(record: Record, device: torch.device) -> Record:
     """A named tuple of tensors, on a device."""
-    return type(record)(*(tensor.to(device) for tensor in record))  # type: ignore[arg-type]
+    return type(record)(*(tensor.to(device) for tensor in record))
 
 
 class Batches(Generic[Record]):

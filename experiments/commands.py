@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import asdict
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -126,19 +127,19 @@ class Command(LightningCLI):
         # Each method has its own default data, which must be in place before any `--data.*` flag.
         name, *flags = args
         named = (peek(flags, "--model") or "").rpartition(".")[2]
-        for before, word in zip(flags, flags[1:], strict=False):
+        for before, word in pairwise(flags):
             if before in ("--config", "-c") and not named:
                 named = _model_in(Path(word))
         method = all_methods().get(named, FlowDetector)
         self.config = parser.parse_args([name, "--data", method.default_data, *flags])
 
     def _parse_ckpt_path(self) -> None:
-        """Lightning would import whichever class the checkpoint names; `read_checkpoint` checks it instead."""
+        """Lightning would import any class that the checkpoint names; `read_checkpoint` checks it."""
 
     def instantiate_classes(self) -> None:
         self.options = self.config[self.name]
         self.run = None if self.options.run is None else Run(self.options.run)
-        dumped = yaml.safe_load(self._parser(self.name).dump(self.options, skip_none=False))
+        dumped = yaml.safe_load(self._parser(self.name).dump(self.options, skip_unset=False))
         self.settings: dict[str, Any] = {
             key: dumped[key] for key in ("seed_everything", "model", "data", "trainer")
         }
@@ -159,9 +160,7 @@ class Command(LightningCLI):
                 if given.get(name) != value
             ]
             if changed or type(self.model).__name__ != self.checkpoint["method"]:
-                raise InputError(
-                    f"A trained model's settings cannot change: leave out --model{'.' + changed[0] if changed else ''}."
-                )
+                raise InputError("A trained model's settings cannot change: leave out --model and its flags.")
             self.model = restore(self.checkpoint)
             self.datamodule.load_state_dict(self.model.fitted)
 
@@ -287,7 +286,7 @@ class _Collector(Callback):
 
     def __init__(self, writer: CsvWriter) -> None:
         self.writer, self.rows = writer, 0
-        self.predictions: Counter[str] = Counter()
+        self.predictions: Counter[Any] = Counter()
 
     def on_predict_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: pd.DataFrame, *_: Any, **__: Any
@@ -317,5 +316,6 @@ def run_command(arguments: Sequence[str], quiet: bool = False) -> Command:
         logging.getLogger(name).setLevel(logging.WARNING)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", PossibleUserWarning)
-        warnings.filterwarnings("ignore", ".*LeafSpec.*")  # Lightning's own use of torch
+        # Lightning's own use of torch and jsonargparse, which a user can do nothing about.
+        warnings.filterwarnings("ignore", "(?s).*(LeafSpec|JSONARGPARSE_DEPRECATION|instantiate_classes)")
         return Command([str(word) for word in arguments], quiet)

@@ -34,7 +34,7 @@ def inspect(path: Path, *, label: str | None = None, json: bool = False) -> None
 
 
 def describe_flows(path: Path, label: str | None) -> dict[str, Any]:
-    """Counts for flow tables. Copies and conflicts are among the usable rows, on the features that `fit` uses."""
+    """Counts for flow tables. Copies and conflicts are among usable rows, on the features of `fit`."""
     files, notes = open_flow_files(path, label)
     schema = files[0].schema
     features = [

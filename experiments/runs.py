@@ -88,12 +88,12 @@ class Run:
         except yaml.YAMLError as error:
             raise InputError(f"{self.config} is damaged: {error}") from error
         now = _flat(config)
-        # A setting that only one of them knows belongs to another version, or to another class that is named too.
+        # A setting that only one knows belongs to another version, or to a class whose name differs too.
         changed = [key for key in now if key in before and key not in free and before[key] != now[key]]
         if changed:
-            key = changed[0]
+            key, flag = changed[0], changed[0].replace(".init_args", "").removesuffix(".class_path")
             raise InputError(
-                f"{self.folder} holds a run with {key.replace('.init_args', '')} = {before[key]}, not {now[key]}. Use a new --run."
+                f"{self.folder} holds a run with --{flag} {before[key]}, not {now[key]}. Use a new --run."
             )
 
     def begin(self, config: dict[str, Any]) -> None:

@@ -26,4 +26,5 @@ def gradient_penalty(critic: Callable[[Tensor], Tensor], real: Tensor, fake: Ten
     """How far the critic's slope is from 1, at `mix` of the way from each fake row to a real one."""
     between = torch.lerp(fake, real, mix).detach().requires_grad_()
     (slope,) = torch.autograd.grad(critic(between).sum(), between, create_graph=True)
-    return (torch.linalg.vector_norm(slope, dim=-1) - 1).square().mean(-1)
+    steepness: Tensor = torch.linalg.vector_norm(slope, dim=-1)
+    return (steepness - 1).square().mean(-1)

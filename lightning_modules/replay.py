@@ -47,7 +47,7 @@ class Replayer:
     def _capture(
         self, step: Step, batch: tuple[Tensor, ...]
     ) -> tuple[torch.cuda.CUDAGraph, tuple[Tensor, ...]]:
-        inputs = type(batch)(*(tensor.clone() for tensor in batch))  # type: ignore[arg-type]
+        inputs = type(batch)(*(tensor.clone() for tensor in batch))
         graph = torch.cuda.CUDAGraph()
         graph.register_generator_state(self._generator)
         # Capturing records the kernels and runs none.

@@ -116,7 +116,7 @@ class FlowFile:
             more = f" and {len(missing) - 5} more" if len(missing) > 5 else ""
             raise InputError(
                 f"{self.name} lacks features that the model needs: {', '.join(missing[:5])}{more}. "
-                "Export them with the meter that the model was trained on, or fit a model on this table's columns."
+                "Export them with the model's own meter, or fit a model on this table's columns."
             )
 
 

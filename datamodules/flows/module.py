@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from datamodules.base import DataSource
-from datamodules.batches import Batches, FlowBatch
+from datamodules.batches import Batches, FlowBatch, take
 from datamodules.errors import InputError
 from datamodules.features.schema import Feature, Schema, column_key
 from datamodules.features.space import FeatureSpace, with_observed_floors
@@ -129,6 +129,8 @@ class FlowData(DataSource):
             self.parts[name] = FlowBatch(
                 self.space.encode(rows.features.iloc[chosen]), torch.from_numpy(labels[chosen])
             )
+        if not self.published:
+            self._drop_lookalikes()
         for label in np.unique(labels[unclassed]):
             chosen = unclassed[labels[unclassed] == label]
             self.unseen[names[label]] = self.space.encode(rows.features.iloc[chosen])
@@ -156,7 +158,7 @@ class FlowData(DataSource):
         self.notes += notes
         if self.schema is not None and files[0].schema is not self.schema:
             raise InputError(
-                f"{files[0].name} does not have {self.schema.name}'s columns, which {type(self).__name__} needs. "
+                f"{files[0].name} does not have {self.schema.name}'s columns. "
                 f"For a table of your own, use --data Flows. {self.where_to_find()}"
             )
         return files
@@ -192,7 +194,8 @@ class FlowData(DataSource):
                 )
             elif not feature.categorical and rows[feature.name].isna().all():
                 self.notes.append(f"Left out {feature.title!r}: it is empty.")
-            elif not feature.categorical and movable.pop(column_key(feature.title), None):
+            elif not feature.categorical and column_key(feature.title) in movable:
+                del movable[column_key(feature.title)]
                 usable.append(replace(feature, moves="either"))
             else:
                 usable.append(feature)
@@ -207,12 +210,24 @@ class FlowData(DataSource):
         if not keep.any():
             raise InputError(f"No row of {self.path} is left. {' '.join(self.notes)}")
 
+    def _drop_lookalikes(self) -> None:
+        """Drop the rare held-out row that only becomes another split's once it is scaled and rounded."""
+        earlier, dropped = splits.encoded_hashes(self.parts["train"].features.numpy()), 0
+        for name in ("val", "test"):
+            hashes = splits.encoded_hashes(self.parts[name].features.numpy())
+            repeated = pd.Series(hashes).isin(earlier).to_numpy()
+            if repeated.any():
+                self.parts[name] = take(self.parts[name], torch.from_numpy(~repeated))
+            earlier, dropped = np.concatenate([earlier, hashes]), dropped + int(repeated.sum())
+        if dropped:
+            self.notes.append(
+                f"Dropped {dropped:,} held-out rows that scaling makes equal to another split's."
+            )
+
     def _split(self, prints: splits.Fingerprints, labels: NDArray[np.int64]) -> NDArray[np.int8]:
         if conflicts := np.bincount(labels[splits.conflicting(prints, labels)]).tolist():
             counts = ", ".join(f"{name} {n:,}" for name, n in zip(self.classes, conflicts, strict=False) if n)
-            self.notes.append(
-                f"Rows whose features also occur in another class, so that no model can be right on all: {counts}."
-            )
+            self.notes.append(f"Rows whose features also occur in another class: {counts}.")
         if self.other_data:
             if not len(labels):
                 raise InputError(

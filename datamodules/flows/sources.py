@@ -41,7 +41,7 @@ class CICIDS2017(FlowData):
 
 
 class UNSWNB15(FlowData):
-    """UNSW-NB15 (Moustafa and Slay), partitions or raw files, in the five classes of GT-CSAT's section 5.6."""
+    """UNSW-NB15 (Moustafa and Slay), partitions or raw files, in GT-CSAT's five classes (section 5.6)."""
 
     schema = UNSW_NB15
     groups: ClassVar[dict[str, str]] = {
@@ -50,8 +50,8 @@ class UNSWNB15(FlowData):
 
     def where_to_find(self) -> str:
         return (
-            "UNSW-NB15 is published at https://research.unsw.edu.au/projects/unsw-nb15-dataset: name a folder "
-            "with UNSW_NB15_training-set.csv and UNSW_NB15_testing-set.csv, or with UNSW-NB15_1.csv to _4.csv."
+            "UNSW-NB15 is published at https://research.unsw.edu.au/projects/unsw-nb15-dataset: name a "
+            "folder with UNSW_NB15_training-set.csv and _testing-set.csv, or with UNSW-NB15_1.csv to _4.csv."
         )
 
 
@@ -68,9 +68,9 @@ class CVD(FlowData):
 
     def where_to_find(self) -> str:
         return (
-            "The GT-CSAT paper links https://www.kaggle.com/datasets/cyberprince/cloud-vulnerabilities-dataset "
-            "and describes a table of 78 CICFlowMeter features, labelled Benign, DDoS, Port Scan, Brute Force "
-            "or SQL Injection. That table is what is needed; CICIDS2017 is the nearest public one."
+            "The paper links https://www.kaggle.com/datasets/cyberprince/cloud-vulnerabilities-dataset "
+            "and describes a table of 78 CICFlowMeter features, labelled Benign, DDoS, Port Scan, Brute "
+            "Force or SQL Injection. That table is what is needed; CICIDS2017 is the nearest public one."
         )
 
     def open_files(self) -> list[FlowFile]:
@@ -78,7 +78,8 @@ class CVD(FlowData):
         for file in sorted(path.rglob("*")) if path.is_dir() else [path]:
             if file.is_file() and _is_vulnerability_text(file):
                 raise InputError(
-                    f"{file} is text about cloud misconfigurations, and holds no network flows. {self.where_to_find()}"
+                    f"{file} is text about cloud misconfigurations, and holds no network flows. "
+                    + self.where_to_find()
                 )
         return super().open_files()
 

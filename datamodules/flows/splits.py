@@ -42,6 +42,14 @@ def fingerprints(rows: pd.DataFrame, features: Sequence[Feature], coarse: bool =
     return total
 
 
+def encoded_hashes(rows: NDArray[np.float32]) -> Fingerprints:
+    """A hash of each model row's bytes."""
+    odd = mixed(np.arange(1, rows.shape[1] + 1, dtype=np.uint64)) | np.uint64(1)
+    return np.concatenate(
+        [part.view(np.uint32) @ odd for part in np.array_split(rows, 1 + len(rows) // 4096)]
+    )
+
+
 def mixed(values: Fingerprints) -> Fingerprints:
     """The SplitMix64 finaliser: every input bit moves every output bit."""
     values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)

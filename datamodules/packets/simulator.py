@@ -86,7 +86,7 @@ def simulate(flows: int, seed: int = 0) -> Traffic:
     random = np.random.default_rng(seed)
     shares = np.cumsum([CLASS_SHARES[service.label] * service.weight for service in SERVICES])
     kinds = random.permutation(np.searchsorted(shares / shares[-1], (np.arange(flows) + 0.5) / flows))
-    service: Any = Service(*(np.array(column)[kinds] for column in zip(*SERVICES, strict=True)))  # type: ignore[arg-type]
+    service: Any = Service(*(np.array(column)[kinds] for column in zip(*SERVICES, strict=True)))
 
     def around(median: NDArray[np.float64], spread: NDArray[np.float64] | float) -> NDArray[np.float64]:
         return median * np.exp(spread * random.standard_normal(len(median)))

@@ -64,9 +64,7 @@ class GTCSAT(CostSensitiveDetector):
     ) -> None:
         super().__init__(**kwargs)
         if min(critic_steps, evasion_every, noise_size) < 1 or pretraining_share < 0:
-            raise ValueError(
-                "critic_steps, evasion_every and noise_size must be positive, and pretraining_share 0 or more."
-            )
+            raise ValueError("Step counts and noise_size must be positive, and pretraining_share 0 or more.")
         self.adversarial_weight, self.smoothness_weight = adversarial_weight, smoothness_weight
         self.evasion_weight, self.penalty_weight = evasion_weight, penalty_weight
         self.critic_steps, self.evasion_every = critic_steps, evasion_every
@@ -189,7 +187,7 @@ class GTCSAT(CostSensitiveDetector):
 
 
 def partners_of(labels: Tensor, others: Tensor) -> tuple[Tensor, Tensor]:
-    """For each label, the next row of `others` with that label, and whether there is one. Batches are shuffled."""
+    """For each label, the next row of a shuffled batch with that label, and whether there is one."""
     places = torch.arange(len(others), device=others.device)
     ahead = (places - places[: len(labels), None]) % len(others)
     distance, partners = torch.where(labels[:, None] == others, ahead, len(others)).min(1)
