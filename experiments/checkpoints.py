@@ -11,7 +11,7 @@ from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
-import datamodules
+from datamodules import all_sources
 from datamodules.errors import InputError
 from experiments.files import replacing, write_csv
 from experiments.runs import Run, check_format
@@ -82,7 +82,7 @@ def read_checkpoint(path: str | Path) -> dict[str, Any]:
     check_format(checkpoint.get("format") if isinstance(checkpoint, dict) else None, Path(path))
     if checkpoint["method"] not in all_methods():
         raise InputError(f"{path} names the model {checkpoint['method']!r}, which is not one of redoubt's.")
-    if (data := checkpoint["data"]["class_path"]) not in datamodules.__all__:
+    if (data := checkpoint["data"]["class_path"]) not in all_sources():
         raise InputError(f"{path} names the data {data!r}, which is not one of redoubt's.")
     return checkpoint
 

@@ -21,8 +21,8 @@ from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.fabric.utilities.warnings import PossibleUserWarning
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
-import datamodules
 from attacks.evaluation import AttackPlan
+from datamodules import all_sources
 from datamodules.base import DataSource
 from datamodules.errors import InputError
 from experiments.arguments import OneLineErrors, peek, with_shipped_configs
@@ -107,8 +107,7 @@ class Command(LightningCLI):
     def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         # The parser finds a short name among the classes that have been imported.
         all_methods()
-        for name in datamodules.__all__:
-            getattr(datamodules, name)
+        all_sources()
         parser.add_lightning_class_args(Trainer, "trainer")
         parser.set_defaults({f"trainer.{name}": value for name, value in _TRAINER_DEFAULTS.items()})
         parser.add_lightning_class_args(Method, "model", subclass_mode=True)
@@ -143,7 +142,7 @@ class Command(LightningCLI):
         self.settings: dict[str, Any] = {
             key: dumped[key] for key in ("seed_everything", "model", "data", "trainer")
         }
-        for key, ours in (("model", all_methods()), ("data", datamodules.__all__)):
+        for key, ours in (("model", all_methods()), ("data", all_sources())):
             if (short := self.settings[key]["class_path"].rpartition(".")[2]) in ours:
                 self.settings[key]["class_path"] = short
         try:

@@ -151,7 +151,8 @@ CICFLOWMETER = Schema(
     features=(
         replace(_count("destination_port", "Destination Port|Dst Port"), leaks=True),
         _count("duration", "Flow Duration", "either", unit="us"),
-        _count("fwd_packets", "Total Fwd Packets|Total Fwd Packet|tot fwd pkts", "up"),
+        # A flow that lasts has two packets.
+        _count("fwd_packets", "Total Fwd Packets|Total Fwd Packet|tot fwd pkts", "up", ">= 2 - bwd_packets"),
         _count("bwd_packets", "Total Backward Packets|Total Bwd packets|tot bwd pkts"),
         _total_bytes("fwd", "up"),
         _total_bytes("bwd", "no"),

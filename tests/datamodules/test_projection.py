@@ -32,7 +32,7 @@ def assert_possible(t, space):
     assert equal(t.size_average, t.size_mean * (packets + 1) / packets)
     assert equal(t.down_up_ratio, t.bwd_packets // t.fwd_packets)
     for side in ("fwd", "bwd"):
-        assert equal(t[f"{side}_size_mean"] * t[f"{side}_packets"], t[f"{side}_bytes"])
+        assert equal(t[f"{side}_size_mean"], t[f"{side}_bytes"] / t[f"{side}_packets"].clip(1))
         assert equal(t[f"subflow_{side}_bytes"], t[f"{side}_bytes"])
         assert at_most(t[f"{side}_gap_total"], t.duration)
         assert equal(t[f"{side}_gap_total"][t[f"{side}_packets"] < 2], 0)
