@@ -18,6 +18,18 @@ TRAINER_COMMANDS = {
 COMMANDS = {
     "demo": ("experiments.demo:demo", "Train, attack and compare detectors on simulated traffic."),
     "inspect": ("experiments.inspection:inspect", "Show what a file or folder holds."),
+    "flows": ("experiments.flows:flows", "Turn a capture into a table of flows."),
+    "audit": ("experiments.audit:audit", "Attack a detector that was trained elsewhere."),
+    "export": ("serving.export:export", "Write a trained detector as one ONNX file."),
+    "augment": (
+        "experiments.augment:augment",
+        "Find out whether synthetic rows help to detect rare tactics.",
+    ),
+    "game": ("experiments.game:game", "Solve the game between a socket detector and its attacker."),
+    "watch": ("serving.watch:watch", "Score each packet of a capture or a live stream."),
+    "gateway": ("serving.gateway:gateway", "Run a TCP proxy that enforces a socket detector's decisions."),
+    "sweep": ("experiments.sweep:sweep", "Fit and test a grid of settings over several seeds."),
+    "report": ("experiments.report:report", "Write one page that compares runs."),
 }
 
 
