@@ -1,1 +1,1 @@
-"""Packets: their simulator and the flow meter."""
+"""Packets: the capture reader, the simulator and the flow meter."""
