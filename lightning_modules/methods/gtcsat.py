@@ -135,7 +135,7 @@ class GTCSAT(CostSensitiveDetector):
 
             fake = generator(draws.noise[-1], conditions[-1]) * deviations[-1]
             loss = generator_loss(self.objective, self.critic(fake, conditions[-1])[:, 0])
-            records = self._possible(means[-1] + (fake if evade else fake.detach()))
+            records = self._possible(means[-1] + fake)
             self.track("gan/generator_loss", loss)
             if evade:
                 with self.evaluating(self.detector):
@@ -183,7 +183,11 @@ class GTCSAT(CostSensitiveDetector):
             return self._possible(self.class_mean[conditions] + offsets)
 
     def _possible(self, records: Tensor) -> Tensor:
-        return project(self.space, records) if self.projected else records
+        if not self.projected:
+            return records
+        # The gradient goes straight through. The projection's own is so steep near a zero duration that it
+        # swamps the critic's, and leads the generator to records whose dependent features are absurd.
+        return project(self.space, records.detach()) + (records - records.detach())
 
 
 def partners_of(labels: Tensor, others: Tensor) -> tuple[Tensor, Tensor]:

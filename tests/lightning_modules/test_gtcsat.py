@@ -50,6 +50,8 @@ def test_the_evasion_update_raises_evasion_of_a_frozen_detector(pretrained, stan
         torch.testing.assert_close(model.detector.state_dict(), standard.detector.state_dict())
         evaded.append((standard(model.generate(CLASSES)).argmax(1) == 0).float().mean())
     assert evaded[1] > evaded[0] + 0.15
+    # Evasion must come from flows like real ones, not from features far outside their ranges.
+    assert model.generate(CLASSES).abs().amax(1).median() < 6
 
 
 @pytest.mark.parametrize(("epochs", "before"), [(100, 20), (10, 2), (1, 1)])
