@@ -1,0 +1,134 @@
+"""Search for the change that passes a flow as benign, and then for a cheaper one."""
+
+import torch
+from torch import Tensor
+
+from attacks.base import Model, progress
+from attacks.judge import harm
+from attacks.traffic.changes import KNOBS, MICROSECOND, draw_knobs
+from attacks.traffic.moves import Moves
+from datamodules.batches import FlowBatch
+
+_ROUND = 16  # tries between two looks at which flows are still caught
+_CPU_QUERIES, _GPU_QUERIES = 8192, 2**18  # at once
+_CPU_CALL = 1024  # rows in a call of a network; keeps its activations in the cache
+_GRADIENT_STEPS = (0.2, 0.1, 0.1, 0.05, 0.03, 0.02)
+_CHEAPENING_ROUNDS = 4
+
+
+class Search:
+    """The state of a search over some attack flows. It starts from the flows as they are.
+
+    Attributes:
+        knobs: For each flow, the cheapest change that passed, or else the one that came nearest.
+        confusing: A change that got the flow a wrong class, or none.
+        passed: Whether any change has passed.
+        least: The least [extra bytes, factor on the duration] of any change that passed, each on its own.
+        queries: The rows that the model was asked about.
+    """
+
+    def __init__(self, model: Model, moves: Moves, flows: FlowBatch, generator: torch.Generator) -> None:
+        self.model, self.moves, self.generator = model, moves, generator
+        self.rows, self.labels = flows
+        self.knobs = self.rows.new_zeros(len(self.rows), KNOBS)
+        self.confusing = torch.zeros_like(self.knobs)
+        self.merit = self.rows.new_full((len(self.rows),), -torch.inf)
+        self.passed = torch.zeros_like(self.labels, dtype=torch.bool)
+        self.least = self.rows.new_full((len(self.rows), 2), torch.inf, dtype=torch.float64)
+        self.queries = 0
+        self.consider(self.caught, self.knobs[None].clone())
+
+    @property
+    def caught(self) -> Tensor:
+        return (~self.passed).nonzero()[:, 0]
+
+    def at_random(self, tries: int) -> None:
+        """Random changes. A flow leaves the search once it has passed."""
+        done = 0
+        while done < tries and len(flows := self.caught):
+            count = min(tries - done, max(2, done), 8 * _ROUND)
+            for part in flows.split(max(1, self._at_once // count)):
+                self.consider(part, draw_knobs((count, len(part)), self.generator))
+            done += count
+
+    def nearby(self, tries: int) -> None:
+        """Change a few knobs of each flow's best try, by less and less."""
+        for done in range(0, tries, _ROUND):
+            flows = self.caught
+            shape = (min(_ROUND, tries - done), len(flows))
+            step = 0.4 * 0.1 ** (done / tries) * (2 * self._uniform(shape) - 1)
+            chance = self._uniform(shape)
+            knobs = (self.knobs[flows] + step * (chance < 0.6)).clamp(0, 1)
+            self.consider(flows, draw_knobs(shape, self.generator).where(chance < 0.12, knobs))
+
+    def by_gradient(self) -> None:
+        """Climb from each flow's best try, if the model has a gradient."""
+        for flows in self.caught.split(_CPU_CALL) if len(self.caught) else ():
+            knobs = self.knobs[flows][None]
+            for step in _GRADIENT_STEPS:
+                with torch.enable_grad():
+                    logits = self.model(self.moves(self.rows[flows], knobs.requires_grad_())[0])
+                    if not logits.requires_grad:
+                        return
+                    lead = progress(logits, self.labels[flows], "benign").sum()
+                    (slope,) = torch.autograd.grad(lead, knobs, materialize_grads=True)
+                knobs = (knobs.detach() + step * slope.nan_to_num().sign()).clamp(0, 1)
+                self.consider(flows, knobs)
+
+    def cheapen(self) -> None:
+        """Drop or shrink the moves of each change that passed, and of new ones."""
+        flows = (self.passed & self.knobs.any(1)).nonzero()[:, 0]
+        shape = (_ROUND, len(flows))
+        for _ in range(_CHEAPENING_ROUNDS):
+            fresh = self._uniform(shape)[..., :1] < 0.25
+            start = draw_knobs(shape, self.generator).where(fresh, self.knobs[flows])
+            self.consider(flows, start * (3 * self._uniform(shape) - 1).clamp(0, 1))
+
+    def consider(self, flows: Tensor, knobs: Tensor) -> None:
+        """Ask the model about knobs [try, flow, KNOBS], and keep what is best."""
+        size = max(1, self._at_once // len(knobs))
+        for start in range(0, len(flows), size):
+            self._consider(flows[start : start + size], knobs[:, start : start + size])
+
+    def _consider(self, flows: Tensor, knobs: Tensor) -> None:
+        rows, labels = self.rows[flows], self.labels[flows].repeat(len(knobs))
+        changed = self.moves(rows, knobs).flatten(0, 1)
+        parts = changed.split(len(changed) if changed.is_cuda else _CPU_CALL)
+        logits = torch.cat([self.model(part) for part in parts]).float()
+        self.queries += len(changed)
+        harms = harm(logits.argmax(1), labels).view(len(knobs), -1)
+        passes, each = harms == 2, torch.arange(len(flows), device=flows.device)
+        merit = progress(logits, labels, "benign").view_as(passes).clamp_max(0)
+        if passes.any():
+            cost, overhead = self._price(rows, knobs)
+            merit = (1 / (1 + cost.float())).where(passes, merit)  # above any try that was caught
+            least = overhead.where(passes[..., None], torch.inf).amin(0)
+            self.least[flows] = self.least[flows].minimum(least)
+            self.passed[flows] |= passes.any(0)
+        merit, best = merit.max(0)
+        better = merit > self.merit[flows]
+        self.merit[flows[better]], self.knobs[flows[better]] = merit[better], knobs[best, each][better]
+        wrong, which = (harms == 1).max(0)
+        self.confusing[flows[wrong]] = knobs[which, each][wrong]
+
+    def _price(self, rows: Tensor, knobs: Tensor) -> tuple[Tensor, Tensor]:
+        """Each change's cost, as the sum of the shares of the budgets that it uses, and its overhead."""
+        room, budget = self.moves.room(rows), self.moves.budget
+        change = budget.change(knobs, room)
+        added = change.packets * change.size
+        longer = change.stretch + change.packets * change.spacing / room.duration.clamp_min(MICROSECOND)
+        cost = (
+            (change.stretch - 1) / max(budget.stretch - 1, 1)
+            + change.padding / max(budget.padding, 1)
+            + change.packets / max(budget.packets, 1)
+            + added / max(budget.packets * budget.packet_size, 1)
+            + (change.window > 0)
+        )
+        return cost, torch.stack([room.packets * change.padding + added, longer], -1)
+
+    @property
+    def _at_once(self) -> int:
+        return _GPU_QUERIES if self.rows.is_cuda else _CPU_QUERIES
+
+    def _uniform(self, shape: tuple[int, ...]) -> Tensor:
+        return torch.rand(*shape, KNOBS, generator=self.generator, device=self.rows.device)
