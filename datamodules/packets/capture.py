@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from datamodules.errors import InputError
-from datamodules.packets.formats import LINK_TYPES, Feed, link_name
+from datamodules.packets.formats import LINK_TYPES, PCAPNG, Feed, link_name
 from datamodules.packets.frames import LINK, NO_TIME, TIME, DamageError, Frames, read_frames
 from datamodules.packets.headers import FIELDS, REASONS, decode
 
@@ -66,6 +66,7 @@ class Capture:
 
     Attributes:
         name: What messages call it.
+        format: `pcap` or `pcapng`, once reading has begun.
         packets: Frames of any kind so far.
         socket_packets: The TCP and UDP packets among them.
         payload_bytes: Their payload, as sent.
@@ -79,12 +80,13 @@ class Capture:
 
     def _reset(self) -> None:
         self.packets = self.socket_packets = self.payload_bytes = self._untimed = 0
-        self.cut_off, self._skipped = False, np.zeros(len(REASONS), np.int64)
+        self.format, self.cut_off, self._skipped = "", False, np.zeros(len(REASONS), np.int64)
 
     def __iter__(self) -> Iterator[SocketPackets]:
         self._reset()
         with self._open() as stream:
             feed = Feed(stream, self.name)
+            self.format = "pcapng" if feed.peek(4) == PCAPNG else "pcap"
             try:
                 for frames in read_frames(feed, self.name):
                     if len((packets := self._decoded(frames)).frame):

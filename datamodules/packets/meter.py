@@ -34,6 +34,16 @@ _SIDE_LAST, _SIDE_HEADERS, _SIDE_WINDOW = 40, 42, 44
 _LAST, _ACTIVE_SINCE, _FIRST_FLAGS, _DATA_PACKETS, _HEADER_MIN, STATE_WIDTH = range(46, 52)
 
 
+def _published_columns() -> dict[str, str]:
+    columns = [(feature.title, feature.name) for feature in CICFLOWMETER.features]
+    repeated_at = columns.index(("Avg Bwd Segment Size", "bwd_segment_mean")) + 1
+    return dict([*columns[:repeated_at], ("Fwd Header Length.1", "fwd_headers"), *columns[repeated_at:]])
+
+
+PUBLISHED_COLUMNS = _published_columns()
+"""The feature in each of CICIDS-2017's 78 columns."""
+
+
 class Packets(NamedTuple):
     """One entry for each packet, in time order within each flow. A flow's first packet is forward.
 
@@ -118,6 +128,11 @@ def accumulate(
 
 def features_of(state: NDArray[np.float64]) -> pd.DataFrame:
     """The features of flows that `accumulate` has filled."""
+    return pd.DataFrame(feature_columns(state))
+
+
+def feature_columns(state: NDArray[np.float64]) -> dict[str, NDArray[np.float64]]:
+    """As `features_of`, without the cost of a data frame."""
     columns = np.ascontiguousarray(state.T)
     found: dict[str, Any] = {}
 
@@ -155,12 +170,9 @@ def features_of(state: NDArray[np.float64]) -> pd.DataFrame:
     found |= {"fwd_psh": first & PSH > 0, "fwd_urg": first & URG > 0, "bwd_psh": 0.0, "bwd_urg": 0.0}
     found |= {"fwd_data_packets": columns[_DATA_PACKETS], "fwd_header_min": columns[_HEADER_MIN]}
     names = [feature.name for feature in CICFLOWMETER.features if feature.name != "destination_port"]
-    return pd.DataFrame({name: found[name] for name in names}, dtype=np.float64)
+    return {name: np.full(len(state), found[name], np.float64) for name in names}
 
 
 def as_published(features: pd.DataFrame) -> pd.DataFrame:
     """The 78 columns of CICIDS-2017, in its names and order, from the meter's features and a port."""
-    table = pd.DataFrame({feature.title: features[feature.name] for feature in CICFLOWMETER.features})
-    repeated_at = list(table.columns).index("Avg Bwd Segment Size") + 1
-    table.insert(repeated_at, "Fwd Header Length.1", features["fwd_headers"])
-    return table
+    return pd.DataFrame({title: features[name] for title, name in PUBLISHED_COLUMNS.items()})

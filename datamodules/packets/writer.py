@@ -1,10 +1,12 @@
 """Packets to a pcap file, for simulations, tests and benchmarks. Checksums are left at zero."""
 
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from ipaddress import ip_address
 
-_ACK = 0x10
+from datamodules.packets.meter import ACK
+from datamodules.packets.simulator import Traffic
+
 _SHORTEST_FRAME = 60
 
 
@@ -15,7 +17,7 @@ def frame(
     destination_port: int = 80,
     payload: bytes = b"",
     tcp: bool = True,
-    flags: int = _ACK,
+    flags: int = ACK,
     window: int = 8192,
     header: int = 20,
 ) -> bytes:
@@ -40,3 +42,18 @@ def pcap(frames: Iterable[tuple[int, bytes]], link: int = 1, snap_length: int = 
         for time, data in frames
     )
     return struct.pack("<IHH8xII", 0xA1B2C3D4, 2, 4, snap_length, link) + b"".join(records)
+
+
+def simulated_frames(traffic: Traffic) -> Iterator[tuple[int, bytes]]:
+    """Simulated traffic as frames in time order. A client is 10.0.0.0 plus its flow's number."""
+    packets = traffic.packets
+    order = packets.time.argsort(kind="stable")
+    for flow, time, size, forward, flags, header, window in zip(
+        *(column[order].tolist() for column in packets), strict=True
+    ):
+        client, server = (str(ip_address(0x0A000000 + flow)), 50_000), ("192.0.2.1", int(traffic.ports[flow]))
+        (source, source_port), (destination, port) = (client, server) if forward else (server, client)
+        yield (
+            time,
+            frame(source, destination, source_port, port, bytes(size), window >= 0, flags, window, header),
+        )

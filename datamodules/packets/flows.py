@@ -1,0 +1,66 @@
+"""A capture as a flow table, in the columns of CICIDS-2017."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from datamodules.features.cicflowmeter import CICFLOWMETER
+from datamodules.packets.capture import Capture, address_texts
+from datamodules.packets.meter import PUBLISHED_COLUMNS, feature_columns
+from datamodules.packets.tracker import MeteredFlows, metered_flows
+from datamodules.tables import Table
+
+_WHOLE = {feature.name for feature in CICFLOWMETER.features if feature.whole}
+_ID_PARTS = ("Source IP", "Destination IP", "Source Port", "Destination Port", "Protocol")
+
+SCHEMA = pa.schema(
+    {
+        "Flow ID": pa.string(),
+        "Source IP": pa.string(),
+        "Source Port": pa.int64(),
+        "Destination IP": pa.string(),
+        "Destination Port": pa.int64(),
+        "Protocol": pa.int64(),
+        "Timestamp": pa.string(),
+    }
+    | {title: pa.int64() if name in _WHOLE else pa.float64() for title, name in PUBLISHED_COLUMNS.items()}
+)
+
+
+def flow_batches(capture: Capture, published: bool = False) -> Iterator[pa.RecordBatch]:
+    """The capture's flows as they end, in `SCHEMA`. See `metered_flows` for `published`."""
+    return map(_batch, metered_flows(capture, published))
+
+
+class CaptureTable(Table):
+    """The table that `redoubt flows` would write, for whatever reads tables."""
+
+    def __init__(self, path: Path) -> None:
+        self.capture = Capture(path)
+        self.name, self.columns = self.capture.name, SCHEMA.names
+
+    def holds_numbers(self, column: int) -> bool:
+        return bool(SCHEMA.types[column] != pa.string())
+
+    def batches(self, numbers: Sequence[int], texts: Sequence[int]) -> Iterator[dict[int, pa.Array]]:
+        for batch in flow_batches(self.capture):
+            yield {i: batch.column(i).cast(pa.float64(), safe=False) for i in numbers} | {
+                i: batch.column(i).cast(pa.string()) for i in texts
+            }
+
+
+def _batch(flows: MeteredFlows) -> pa.RecordBatch:
+    features = feature_columns(flows.state) | {"destination_port": flows.destination_port}
+    columns = {title: pa.array(features[name]) for title, name in PUBLISHED_COLUMNS.items()} | {
+        "Source IP": pa.array(address_texts(flows.source)),
+        "Source Port": pa.array(flows.source_port),
+        "Destination IP": pa.array(address_texts(flows.destination)),
+        "Protocol": pa.array(flows.protocol),
+        "Timestamp": pa.array(flows.start, pa.timestamp("us")),
+    }
+    columns["Flow ID"] = pc.binary_join_element_wise(
+        *(columns[part].cast(pa.string()) for part in _ID_PARTS), "-"
+    )
+    return pa.record_batch([columns[field.name].cast(field.type, safe=False) for field in SCHEMA], SCHEMA)

@@ -1,0 +1,150 @@
+import gzip
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from datamodules.packets import tracker
+from datamodules.packets.capture import Capture
+from datamodules.packets.meter import ACK, FIN, RST, SYN, as_published, measure
+from datamodules.packets.simulator import simulate
+from datamodules.packets.writer import frame, pcap, simulated_frames
+
+SECOND = 10**6
+
+
+@pytest.fixture(scope="module")
+def traffic():
+    return simulate(400, seed=2)
+
+
+@pytest.fixture(scope="module")
+def capture(traffic, tmp_path_factory):
+    path = tmp_path_factory.mktemp("capture") / "traffic.pcap"
+    path.write_bytes(pcap(simulated_frames(traffic), snap_length=96))
+    return path
+
+
+@pytest.fixture
+def flows_of(redoubt, tmp_path):
+    def run(frames, *flags):
+        (tmp_path / "in.pcap").write_bytes(pcap(frames))
+        redoubt("flows", *flags, tmp_path / "in.pcap", "--output", tmp_path / "out.csv")
+        return pd.read_csv(tmp_path / "out.csv")
+
+    return run
+
+
+def out(flags=ACK, **fields):
+    return frame("10.0.0.1", "10.0.0.2", 40000, 80, flags=flags, **fields)
+
+
+def back(flags=ACK, **fields):
+    return frame("10.0.0.2", "10.0.0.1", 80, 40000, flags=flags, **fields)
+
+
+def sides(table):
+    return table[["Total Fwd Packets", "Total Backward Packets"]].to_numpy().tolist()
+
+
+CONNECTION = [out(SYN), back(SYN | ACK), out(payload=b"x" * 9), out(FIN | ACK), back(FIN | ACK), out()]
+
+
+@pytest.mark.parametrize("name", ["flows.csv", "flows.csv.gz", "flows.parquet"])
+def test_a_capture_of_simulated_packets_gives_the_simulators_flows(redoubt, traffic, capture, tmp_path, name):
+    redoubt("flows", capture, "--output", tmp_path / name)
+    table = (pd.read_parquet if name.endswith("parquet") else pd.read_csv)(tmp_path / name)
+    assert table["Timestamp"].is_monotonic_increasing
+    table.index = [int(a) * 256 + int(b) for *_, a, b in table["Source IP"].str.split(".")]
+    expected = as_published(measure(traffic.packets).assign(destination_port=traffic.ports))
+    expected = expected[expected["Flow Duration"] <= 120 * SECOND]
+    assert len(expected) > 390
+    np.testing.assert_allclose(table.loc[expected.index, expected.columns], expected, rtol=1e-12)
+
+
+def test_a_connection_is_one_flow_with_its_identifiers(flows_of):
+    (row,) = flows_of(enumerate(CONNECTION, 1_500_000_000 * SECOND + 7)).to_dict("records")
+    assert list(row.values())[:11] == [
+        *("10.0.0.1-10.0.0.2-40000-80-6", "10.0.0.1", 40000, "10.0.0.2", 80, 6),
+        *("2017-07-14 02:40:00.000007", 5, 4, 2, 9),
+    ]
+    assert len(row) == 84
+
+
+def test_published_flows_end_at_the_first_fin_and_count_padding(flows_of):
+    table = flows_of(enumerate(CONNECTION), "--published")
+    assert sides(table) == [[3, 1], [1, 1]]
+    assert table["Total Length of Fwd Packets"].tolist() == [6 + 9 + 6, 6]
+
+
+@pytest.mark.parametrize(
+    ("frames", "expected"),
+    [
+        (list(enumerate(CONNECTION * 2)), [[4, 2], [4, 2]]),
+        (list(enumerate([out(SYN), out(SYN), back(RST | ACK), out(SYN)])), [[2, 1], [1, 0]]),
+        ([(0, out(RST)), (4 * SECOND, back()), (10 * SECOND, back())], [[1, 1], [1, 0]]),
+        ([(0, out(FIN)), (60 * SECOND, back())], [[1, 1]]),
+        ([(0, out()), (120 * SECOND, back()), (120 * SECOND + 1, out())], [[1, 1], [1, 0]]),
+        ([(0, out()), (1, out(tcp=False)), (2, back(tcp=False))], [[1, 0], [1, 1]]),
+        ([(9, out()), (5, back())], [[1, 1]]),
+        ([], []),
+    ],
+    ids=[
+        "reused port",
+        "retried",
+        "stray",
+        "half closed",
+        "timeout",
+        "protocols",
+        "clock steps back",
+        "empty",
+    ],
+)
+def test_where_flows_end(flows_of, frames, expected):
+    assert sides(flows_of(frames)) == expected
+
+
+def test_flows_are_given_up_as_they_end_and_sweeps_change_none(capture, monkeypatch):
+    def metered():
+        batches = list(tracker.metered_flows(Capture(capture)))
+        rows = np.vstack([np.column_stack(flows) for flows in batches])
+        return max(len(flows.start) for flows in batches), np.unique(rows, axis=0)
+
+    held, expected = metered()
+    monkeypatch.setattr(tracker, "SWEEP", 50)
+    fewer, found = metered()
+    assert held >= 400
+    assert fewer < 40
+    np.testing.assert_array_equal(found, expected)
+
+
+def test_flows_reads_a_gzipped_pipe_and_warns_if_it_is_cut_off(capture, tmp_path):
+    data = gzip.compress(capture.read_bytes()[:-1])
+    code = "import cli, sys; cli.main(sys.argv[1:]); assert 'torch' not in sys.modules"
+    command = [sys.executable, "-c", code]
+    done = subprocess.run(
+        [*command, "flows", "-", "--output", tmp_path / "o.csv"], input=data, capture_output=True, check=True
+    )
+    assert b"cut off" in done.stderr
+    facts = json.loads(subprocess.check_output([*command, "inspect", "-", "--json"], input=data))
+    assert np.sum(sides(pd.read_csv(tmp_path / "o.csv"))) == facts["socket_packets"] > 0
+
+
+def test_a_failure_leaves_the_output_and_the_input_as_they_were(redoubt, tmp_path):
+    source, output = tmp_path / "in.pcap", tmp_path / "out.csv"
+    source.write_bytes(pcap([(0, out())], link=105))
+    output.write_text("before")
+    assert "802.11" in redoubt("flows", source, "--output", output, fails=True)
+    assert "would replace" in redoubt("flows", source, "--output", source, fails=True)
+    assert (output.read_text(), sorted(tmp_path.iterdir())) == ("before", [source, output])
+
+
+def test_inspect_counts_a_captures_packets(redoubt, traffic, capture):
+    facts = json.loads(redoubt("inspect", capture, "--json"))
+    count = len(traffic.packets.size)
+    assert (facts["format"], facts["packets"], facts["socket_packets"]) == ("pcap", count, count)
+    assert facts["payload_bytes"] == traffic.packets.size.sum()
+    assert f"socket packets: {count:,}" in redoubt("inspect", capture)
