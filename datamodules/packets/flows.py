@@ -38,17 +38,19 @@ class CaptureTable(Table):
     """The table that `redoubt flows` would write, for whatever reads tables."""
 
     def __init__(self, path: Path) -> None:
-        self.capture = Capture(path)
-        self.name, self.columns = self.capture.name, SCHEMA.names
+        self._capture = Capture(path)
+        self.name, self.columns = self._capture.name, SCHEMA.names
+        self.notes: Sequence[str] = ()
 
     def holds_numbers(self, column: int) -> bool:
         return bool(SCHEMA.types[column] != pa.string())
 
     def batches(self, numbers: Sequence[int], texts: Sequence[int]) -> Iterator[dict[int, pa.Array]]:
-        for batch in flow_batches(self.capture):
+        for batch in flow_batches(self._capture):
             yield {i: batch.column(i).cast(pa.float64(), safe=False) for i in numbers} | {
                 i: batch.column(i).cast(pa.string()) for i in texts
             }
+        self.notes = self._capture.notes
 
 
 def _batch(flows: MeteredFlows) -> pa.RecordBatch:
