@@ -13,7 +13,7 @@ PACKET_LIMIT = 1 << 20  # bytes; tcpdump keeps at most a quarter of this
 BLOCK_LIMIT = 1 << 24  # bytes in a pcapng block of any kind
 INTERFACE_LIMIT = 4096
 EXPANSION_LIMIT, EXPANSION_GRACE = 200, 1 << 28  # times the gzip's size, once past this many bytes
-_CHUNK = 1 << 22
+_CHUNK = 1 << 21
 
 PCAPNG = b"\n\r\r\n"
 PCAP = {

@@ -138,7 +138,7 @@ def _interface(body: bytes, order: str) -> _Interface:
     return _Interface(link, snap_length or PACKET_LIMIT, ticks, offset)
 
 
-@numba.njit(cache=True, boundscheck=True)  # type: ignore[untyped-decorator]
+@numba.njit(cache=True, boundscheck=True, forceinline=True)  # type: ignore[untyped-decorator]
 def _word(data: NDArray[np.uint8], at: int, big: bool) -> int:
     a, b, c, d = np.int64(data[at]), np.int64(data[at + 1]), np.int64(data[at + 2]), np.int64(data[at + 3])
     return int(a << 24 | b << 16 | c << 8 | d if big else d << 24 | c << 16 | b << 8 | a)

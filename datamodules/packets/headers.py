@@ -20,12 +20,12 @@ _LOOPBACK_IP = (2, 10, 23, 24, 28, 30)  # each system has its own number for IPv
 _OPTION_HEADERS, _FRAGMENT_HEADER, _AUTHENTICATION_HEADER = (0, 43, 60), 44, 51
 
 
-@numba.njit(cache=True, boundscheck=True)  # type: ignore[untyped-decorator]
+@numba.njit(cache=True, boundscheck=True, forceinline=True)  # type: ignore[untyped-decorator]
 def _short(data: NDArray[np.uint8], at: int) -> int:
     return int(np.int64(data[at]) << 8 | np.int64(data[at + 1]))
 
 
-@numba.njit(cache=True, boundscheck=True)  # type: ignore[untyped-decorator]
+@numba.njit(cache=True, boundscheck=True, forceinline=True)  # type: ignore[untyped-decorator]
 def _link_layer(data: NDArray[np.uint8], at: int, end: int, link: int) -> tuple[int, int]:
     """The reason to skip a frame, and where its IP header begins."""
     if link in RAW_IP:
@@ -62,7 +62,7 @@ def _link_layer(data: NDArray[np.uint8], at: int, end: int, link: int) -> tuple[
     return _GOOD if kind in (_IPV4, _IPV6) else _NOT_IP, at
 
 
-@numba.njit(cache=True, boundscheck=True)  # type: ignore[untyped-decorator]
+@numba.njit(cache=True, boundscheck=True, forceinline=True)  # type: ignore[untyped-decorator]
 def _network_layer(
     data: NDArray[np.uint8], ip: int, end: int, wire_end: int
 ) -> tuple[int, int, int, int, bool]:

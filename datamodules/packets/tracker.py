@@ -121,7 +121,7 @@ class _OpenFlows:
             )
 
 
-@numba.njit(cache=True)  # type: ignore[untyped-decorator]
+@numba.njit(cache=True, forceinline=True)  # type: ignore[untyped-decorator]
 def _hash(keys: NDArray[np.int64], row: int, end: int, salt: int) -> np.uint64:
     mixed = np.uint64(salt)
     for word in range(end, end + _PORT + 1):
@@ -131,7 +131,7 @@ def _hash(keys: NDArray[np.int64], row: int, end: int, salt: int) -> np.uint64:
     return mixed
 
 
-@numba.njit(cache=True)  # type: ignore[untyped-decorator]
+@numba.njit(cache=True, forceinline=True)  # type: ignore[untyped-decorator]
 def _same(
     records: NDArray[np.int64], slot: int, end: int, keys: NDArray[np.int64], row: int, key_end: int
 ) -> bool:
@@ -142,7 +142,7 @@ def _same(
     )
 
 
-@numba.njit(cache=True)  # type: ignore[untyped-decorator]
+@numba.njit(cache=True, forceinline=True)  # type: ignore[untyped-decorator]
 def _find(
     index: NDArray[np.int32], salt: int, records: NDArray[np.int64], keys: NDArray[np.int64], row: int
 ) -> tuple[int, bool]:
