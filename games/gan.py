@@ -28,3 +28,12 @@ def gradient_penalty(critic: Callable[[Tensor], Tensor], real: Tensor, fake: Ten
     (slope,) = torch.autograd.grad(critic(between).sum(), between, create_graph=True)
     steepness: Tensor = torch.linalg.vector_norm(slope, dim=-1)
     return (steepness - 1).square().mean(-1)
+
+
+def energy_distance(real: Tensor, fake: Tensor) -> Tensor:
+    """How far apart two samples are (Szekely and Rizzo, 2013). It is 0 only for equal distributions."""
+    across, within_real, within_fake = (
+        torch.cdist(first, second).mean((-2, -1))
+        for first, second in ((real, fake), (real, real), (fake, fake))
+    )
+    return (2 * across - within_real - within_fake).clamp_min(0)

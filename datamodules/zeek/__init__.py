@@ -1,0 +1,1 @@
+"""Zeek connection logs, labelled with ATT&CK tactics."""

@@ -1,0 +1,279 @@
+"""Zeek's `conn.log` as TSV or JSON, and the UWF tables made from it, read in batches of bounded size."""
+
+import io
+import json
+import re
+import zlib
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from lzma import LZMAError
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from datamodules.errors import InputError
+from datamodules.tables import BLOCK_BYTES, Table, open_bytes, open_tables
+from datamodules.zeek.fields import FEATURES, FIELDS, FLAGS, NUMBERS, UNSET, locate, tactics_in
+
+LONGEST_LINE = 1 << 20
+_NAME = re.compile(r"\.(log|labeled|(nd)?jsonl?|csv|tsv)(\.(gz|bz2|xz))?$|\.(parquet|zip)$", re.IGNORECASE)
+_BLANKS = pa.array(["", UNSET, "(empty)"])
+_TRUTHS = {"t": 1.0, "true": 1.0, "1": 1.0, "1.0": 1.0, "f": 0.0, "false": 0.0, "0": 0.0, "0.0": 0.0}
+_BOM = b"\xef\xbb\xbf"
+
+Columns = dict[str, pa.Array]
+
+
+class Log:
+    """One source of connections.
+
+    Attributes:
+        columns: Its own column names; for a Zeek log, those of its beginning.
+    """
+
+    name: str
+    format: str
+    columns: list[str]
+
+    def __init__(self, label: str | None) -> None:
+        self.label = label
+
+    @property
+    def holds_connections(self) -> bool:
+        return {"proto", "conn_state"} <= locate(self.columns).keys()
+
+    def batches(self, fields: Sequence[str] = FIELDS) -> Iterator[pd.DataFrame]:
+        """Rows under Zeek's names. What is unset is NaN or `UNSET`; without labels, there is no `tactic`."""
+        try:
+            for rows, columns in self._read(fields):
+                yield pd.DataFrame(
+                    {
+                        field: self._typed(field, columns.get(field, pa.nulls(rows, pa.string())))
+                        for field in fields
+                        if field != "tactic" or field in columns
+                    },
+                    index=pd.RangeIndex(rows),
+                )
+        except (pa.ArrowException, OverflowError) as error:
+            raise InputError(f"{self.name} cannot be read: {str(error)[:300]}") from error
+
+    def _read(self, fields: Sequence[str]) -> Iterator[tuple[int, Columns]]:
+        raise NotImplementedError
+
+    def _places(self, columns: list[str], fields: Sequence[str]) -> dict[str, int]:
+        found = locate(columns, self.label)
+        if lacking := [name for name in FEATURES if name not in found and name not in FLAGS]:
+            raise InputError(
+                f"{self.name} lacks the column {', '.join(lacking)}. Export every field of Zeek's conn.log."
+            )
+        # Some column must be read, for the rows to be counted.
+        return {field: columns.index(found[field]) for field in (*fields, "proto") if field in found}
+
+    def _typed(self, field: str, column: pa.Array) -> Any:
+        if pa.types.is_string(column.type):
+            column = pc.if_else(pc.is_in(column, _BLANKS), None, column)
+        if field in (*FLAGS, "synthetic"):
+            distinct = column.fill_null(UNSET).dictionary_encode()
+            words = distinct.dictionary.to_pylist()
+            if odd := [word for word in words if word != UNSET and word.lower() not in _TRUTHS]:
+                raise InputError(f"{self.name} has {odd[0][:40]!r} in {field}, which must be T or F.")
+            return np.array([_TRUTHS.get(word.lower(), np.nan) for word in words])[
+                distinct.indices.to_numpy()
+            ]
+        if field not in NUMBERS:
+            return column.fill_null(UNSET).to_pandas()
+        try:
+            numbers = column.cast(pa.float64()).to_numpy(zero_copy_only=False)
+        except pa.ArrowInvalid as error:
+            raise InputError(f"{self.name} has text in {field}: {str(error)[:200]}") from error
+        if (wrong := (numbers < 0) | (numbers >= 2.0**63)).any():
+            raise InputError(
+                f"{self.name} has {numbers[wrong][0]:g} in {field}, which no connection can have."
+            )
+        return numbers if field == "duration" else numbers.round()
+
+
+class TableLog(Log):
+    """CSV or Parquet, as UWF publishes its data."""
+
+    format = "Zeek table"
+
+    def __init__(self, table: Table, label: str | None) -> None:
+        super().__init__(label)
+        self.name, self.columns, self._table = table.name, table.columns, table
+
+    def _read(self, fields: Sequence[str]) -> Iterator[tuple[int, Columns]]:
+        places = self._places(self.columns, fields)
+        # In text, an unset number may be Zeek's dash.
+        typed = self.name.lower().endswith(".parquet")
+        numbers = [
+            i for name, i in places.items() if typed and name in NUMBERS and self._table.holds_numbers(i)
+        ]
+        for batch in self._table.batches(numbers, [i for i in places.values() if i not in numbers]):
+            yield len(batch[places["proto"]]), {field: batch[i] for field, i in places.items()}
+
+
+class TsvLog(Log):
+    """Zeek's own format. Joined logs may each have their own fields."""
+
+    format = "Zeek TSV"
+
+    def __init__(self, file: Path, label: str | None) -> None:
+        super().__init__(label)
+        self.name, self._file = str(file), file
+        header = re.search(rb"^#fields\t(.*)", next(_blocks(file)), re.MULTILINE)
+        self.columns = header[1].decode(errors="replace").split() if header else []
+
+    def _read(self, fields: Sequence[str]) -> Iterator[tuple[int, Columns]]:
+        columns, spaced = self.columns, False
+        for block in _blocks(self._file):
+            for part in re.split(rb"\n(#[^\n]*)", b"\n" + block):
+                if part.startswith(b"#fields"):
+                    # Some labelled logs set their added columns apart with spaces.
+                    columns, spaced = part.decode(errors="replace").split()[1:], b"  " in part
+                elif part.strip() and not part.startswith(b"#"):
+                    text = re.sub(rb"  +", b"\t", part) if spaced else part
+                    yield self._parsed(text.decode(errors="replace").encode(), columns, fields)
+
+    def _parsed(self, text: bytes, columns: list[str], fields: Sequence[str]) -> tuple[int, Columns]:
+        places = self._places(columns, fields)
+        types = {str(place): pa.string() for place in places.values()}
+        table = pyarrow.csv.read_csv(
+            io.BytesIO(text),
+            pyarrow.csv.ReadOptions(
+                column_names=[str(i) for i in range(len(columns))], block_size=len(text) + 1
+            ),
+            pyarrow.csv.ParseOptions(delimiter="\t", quote_char=False),
+            pyarrow.csv.ConvertOptions(column_types=types, include_columns=list(types)),
+        )
+        return len(table), {field: table[str(place)].combine_chunks() for field, place in places.items()}
+
+
+class JsonLog(Log):
+    """A JSON object a line. Zeek leaves out the keys that are unset."""
+
+    format = "Zeek JSON"
+
+    def __init__(self, file: Path, label: str | None) -> None:
+        super().__init__(label)
+        self.name, self._file = str(file), file
+        seen = _keys(next(self._records()))
+        self.columns = seen + [name for name in FEATURES if name not in locate(seen)]
+        self._connections = {"proto", "conn_state"} <= locate(seen).keys()
+
+    @property
+    def holds_connections(self) -> bool:
+        return self._connections
+
+    def _read(self, fields: Sequence[str]) -> Iterator[tuple[int, Columns]]:
+        for records in self._records():
+            found = locate([*self.columns, *_keys(records)], self.label)
+            if not all(found["conn_state"] in record for record in records):
+                raise InputError(f"{self.name} has lines without conn_state. Keep only those of conn.log.")
+            yield (
+                len(records),
+                {
+                    field: pa.array([_text(record.get(found[field])) for record in records], pa.string())
+                    for field in fields
+                    if field in found
+                },
+            )
+
+    def _records(self) -> Iterator[list[dict[str, Any]]]:
+        number = 0
+        for block in _blocks(self._file):
+            records = []
+            for line in block.splitlines():
+                number += 1
+                if not line.strip():
+                    continue
+                try:
+                    record = json.loads(line.decode(errors="replace"))
+                    if isinstance(record.get("id"), dict):
+                        record |= {f"id.{key}": value for key, value in record.pop("id").items()}
+                except (ValueError, AttributeError, RecursionError):
+                    raise InputError(f"Line {number} of {self.name} is not one JSON object.") from None
+                records.append(record)
+            yield records
+
+
+def open_logs(path: Path, label: str | None = None) -> tuple[list[Log], list[str]]:
+    """The connection logs in a file or below a folder, and a note on the other logs that lie among them."""
+    found = _open_all(path, label)
+    logs = [log for log in found if log.holds_connections]
+    if not logs:
+        raise InputError(f"{path} holds no Zeek connections: no file has the fields proto and conn_state.")
+    others = [Path(log.name).name for log in found if not log.holds_connections]
+    return logs, [
+        f"Left out {len(others)} files that are not conn logs, such as {others[0]}."
+    ] if others else []
+
+
+def describe_logs(path: Path, label: str | None = None) -> dict[str, Any] | None:
+    """The format, rows and labels of Zeek connections, or None where the path holds something else."""
+    if not any(log.holds_connections for log in _open_all(path, label)):
+        return None
+    logs, notes = open_logs(path, label)
+    rows, labels = 0, Counter[str]()
+    for batch in (batch for log in logs for batch in log.batches(["tactic"])):
+        rows += len(batch)
+        for cell, count in batch["tactic"].value_counts().items() if "tactic" in batch else ():
+            labels.update(dict.fromkeys(tactics_in(str(cell)), count))
+    return {
+        "format": ", ".join(sorted({log.format for log in logs})),
+        "files": len(logs),
+        "rows": rows,
+        "labels": dict(labels.most_common()),
+        "notes": notes,
+    }
+
+
+def _open_all(path: Path, label: str | None) -> list[Log]:
+    if not path.exists():
+        raise InputError(f"{path} does not exist.")
+    files = [path]
+    if path.is_dir():
+        files = [
+            file
+            for file in sorted(path.rglob("*"))
+            if file.is_file()
+            and _NAME.search(file.name)
+            and not any(part[0] in "._" for part in file.relative_to(path).parts)
+        ]
+    return [log for file in files for log in _logs_in(file, label)]
+
+
+def _logs_in(file: Path, label: str | None) -> list[Log]:
+    start = next(_blocks(file, 64, whole_lines=False), b"").lstrip()
+    if start.startswith((b"#separator", b"#fields")):
+        return [TsvLog(file, label)]
+    if start.startswith(b"{"):
+        return [JsonLog(file, label)]
+    return [TableLog(table, label) for table in open_tables(file)] if start else []
+
+
+def _blocks(file: Path, size: int = BLOCK_BYTES, whole_lines: bool = True) -> Iterator[bytes]:
+    try:
+        with open_bytes(file) as stream:
+            while block := stream.read(size):
+                rest = stream.readline(LONGEST_LINE) if whole_lines else b""
+                if len(rest) == LONGEST_LINE:
+                    raise InputError(
+                        f"{file} has a line of over {LONGEST_LINE:,} bytes, so it is no Zeek log."
+                    )
+                yield (block + rest).removeprefix(_BOM)
+    except (EOFError, OSError, zlib.error, LZMAError) as error:
+        raise InputError(f"{file} cannot be read: {error}") from error
+
+
+def _keys(records: list[dict[str, Any]]) -> list[str]:
+    return list(dict.fromkeys(key for record in records for key in record))
+
+
+def _text(value: Any) -> str | None:
+    return None if value is None else ",".join(map(str, value)) if isinstance(value, list) else str(value)

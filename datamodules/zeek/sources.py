@@ -1,0 +1,115 @@
+"""`UWFZeekData22`: labelled Zeek connections, and the rows of one tactic for a GAN."""
+
+import math
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from datamodules.errors import InputError
+from datamodules.zeek.connections import Connections, Mask, read_connections
+from datamodules.zeek.fields import FEATURES
+from datamodules.zeek.logs import open_logs
+from datamodules.zeek.simulator import simulate
+from datamodules.zeek.stack import TacticStack, TrainingSet
+
+_ROWS_AT_ONCE = 50_000
+
+
+class UWFZeekData22(TacticStack):
+    """UWF-ZeekData22, its sister sets, or any `conn.log` with a column of tactics.
+
+    Args:
+        path: A file or folder of CSV, Parquet, or Zeek's TSV or JSON. Without one, connections are simulated.
+        tactic: The tactic that `fit` learns.
+        label: The column of tactics, where it has no usual name.
+        largest_class: Larger classes are down-sampled to this many connections.
+        ratio: Synthetic rows for each connection that lacks the tactic (`r` in Eq. 4).
+        rows: How many rows `predict` writes, instead of what `ratio` gives.
+        pooled: `CGAN` also learns the other rare tactics, so that its condition varies.
+        seed: Of the down-sampling and the folds.
+        batch_size: Rows in a training step, drawn with replacement.
+        steps_per_epoch: Generator steps in an epoch, whatever the number of rows.
+    """
+
+    def __init__(
+        self,
+        path: str | None = None,
+        tactic: str | None = None,
+        label: str | None = None,
+        largest_class: int = 200_000,
+        ratio: float = 0.15,
+        rows: int | None = None,
+        pooled: bool = False,
+        seed: int = 0,
+        batch_size: int = 64,
+        steps_per_epoch: int = 100,
+    ) -> None:
+        super().__init__(path, batch_size, steps_per_epoch)
+        for name, value in (("largest_class", largest_class), ("ratio", ratio), ("rows", rows)):
+            if value is not None and not 0 < value < math.inf:
+                raise InputError(f"--data.{name} must be above 0.")
+        self.tactic, self.label, self.largest_class = tactic, label, largest_class
+        self.ratio, self.rows, self.pooled, self.seed = ratio, rows, pooled, seed % 2**32
+        self._fitted: dict[str, Any] = {}
+
+    @cached_property
+    def connections(self) -> Connections:
+        if self.path is None:
+            self.notes.append("The connections are simulated. Give --data.path for real ones.")
+            return simulate(self.seed)
+        logs, skipped = open_logs(self.path, self.label)
+        connections, notes = read_connections(logs, self.largest_class, self.seed)
+        self.notes += skipped + notes
+        return connections
+
+    def training_set(self, tactic: str, among: Mask, features: Sequence[str], pooled: bool) -> TrainingSet:
+        """What a GAN for this tactic learns from, when it may see only some connections."""
+        every = self.connections
+        others = [name for name in every.rare(self.ratio) if name != tactic] if pooled else []
+        return TrainingSet.of(
+            [every.rows[every.tactics[name] & among] for name in (tactic, *others)], features
+        )
+
+    def synthetic_rows(self, negatives: int) -> int:
+        return max(1, round(self.ratio * negatives))
+
+    def setup(self, stage: str) -> None:
+        if stage == "predict" and self._fitted:
+            if self.tactic != self._fitted["asked"]:
+                raise InputError(f"This GAN learned {self._fitted['tactic']}: leave out --data.tactic.")
+            return
+        if self.sets:
+            return
+        every = self.connections
+        if self.tactic is None and self.path is not None:
+            raise InputError(f"Name a tactic with --data.tactic. The data has: {', '.join(every.tactics)}.")
+        tactic = every.named(self.tactic or "Exfiltration")
+        self.sets = [self.training_set(tactic, np.ones(len(every.rows), bool), FEATURES, self.pooled)]
+        fitted = super().state_dict() | {
+            "tactic": tactic,
+            "asked": self.tactic,
+            "label": self.label,
+            "columns": every.columns,
+            "negatives": int((~every.tactics[tactic]).sum()),
+        }
+        if self._fitted and self._fitted != fitted:
+            raise InputError(
+                "These are not the connections that the GAN learned from. Fit it in a new --run."
+            )
+        self._fitted = fitted
+
+    def describe(self) -> dict[str, Any]:
+        return super().describe() | {"tactic": self._fitted["tactic"], "simulated": self.path is None}
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._fitted
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._fitted = state_dict
+
+    def predict_dataloader(self) -> Iterator[int]:
+        """The size of each batch of synthetic rows."""
+        rows = self.rows or self.synthetic_rows(self._fitted["negatives"])
+        return (min(left, _ROWS_AT_ONCE) for left in range(rows, 0, -_ROWS_AT_ONCE))
