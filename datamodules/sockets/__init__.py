@@ -1,0 +1,1 @@
+"""Socket traffic: captures and gateway recordings, as windows of size, entropy and direction."""

@@ -1,0 +1,88 @@
+"""A rolling window for each conversation (Eq. 2 and 3), in bounded memory."""
+
+from collections import OrderedDict
+
+import numba
+import numpy as np
+from numpy.typing import NDArray
+
+from datamodules.sockets.packets import Packets
+
+Windows = NDArray[np.float32]
+"""Shaped (packets, lookback + 1, 4): the packets before each in its conversation, then the packet itself.
+
+A row holds log(1 + size), entropy, direction (1 towards the server) and a 1. Where the conversation had not
+yet begun, it is all zeros.
+"""
+
+MOST_CONVERSATIONS = 2**18
+
+
+class Conversations:
+    """Remembers the most recently active conversations. One that was forgotten starts afresh.
+
+    The windows do not depend on how the packets are cut into batches.
+    """
+
+    def __init__(self, lookback: int, capacity: int = MOST_CONVERSATIONS) -> None:
+        self._slots: OrderedDict[bytes, int] = OrderedDict()
+        self._history = np.zeros((capacity, lookback, 4), np.float32)
+        self._client_side = np.zeros(capacity, bool)
+
+    def __len__(self) -> int:
+        return len(self._slots)
+
+    def windows(self, packets: Packets) -> Windows:
+        slots, known, capacity = [], self._slots, len(self._history)
+        for key in packets.conversation.tolist():
+            if (slot := known.get(key)) is None:
+                known[key] = slot = len(known) if len(known) < capacity else known.popitem(last=False)[1]
+                slots.append(~slot)  # negative: a new conversation
+            else:
+                known.move_to_end(key)
+                slots.append(slot)
+        return _roll(
+            self._history,
+            self._client_side,
+            np.array(slots, np.int64),
+            packets.opens,
+            packets.side,
+            packets.upload,
+            packets.size,
+            packets.entropy,
+        )
+
+
+@numba.njit(cache=True, nogil=True)
+def advance(history: Windows, window: Windows, size: float, entropy: float, upload: bool) -> None:
+    """Fill in one packet's window from its conversation's history, and move the history on."""
+    lookback = len(history)
+    window[lookback, 0] = np.log1p(np.float64(size))
+    window[lookback, 1], window[lookback, 2], window[lookback, 3] = entropy, upload, 1
+    for step in range(lookback):
+        for column in range(4):
+            window[step, column] = history[step, column]
+    for step in range(lookback):
+        for column in range(4):
+            history[step, column] = window[step + 1, column]
+
+
+@numba.njit(cache=True, nogil=True)
+def _roll(
+    history: Windows,
+    client_side: NDArray[np.bool_],
+    slots: NDArray[np.int64],
+    opens: NDArray[np.bool_],
+    side: NDArray[np.bool_],
+    upload: NDArray[np.bool_],
+    size: NDArray[np.float32],
+    entropy: NDArray[np.float32],
+) -> Windows:
+    windows = np.empty((len(slots), history.shape[1] + 1, 4), np.float32)
+    for row in range(len(slots)):
+        slot = max(slots[row], ~slots[row])
+        if slots[row] < 0 or opens[row]:
+            history[slot] = 0
+            client_side[slot] = side[row] == upload[row]
+        advance(history[slot], windows[row], size[row], entropy[row], side[row] == client_side[slot])
+    return windows

@@ -1,0 +1,135 @@
+"""`redoubt game`: the equilibrium between a socket detector and its attacker."""
+
+import json
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from datamodules.errors import InputError
+from experiments.console import remark, show_table
+from experiments.files import write_csv, write_json
+from experiments.game import studies
+from experiments.game.measured import Evasion, measure
+from experiments.game.policy import Policy, load_detector
+from experiments.runs import Run
+from games.detection import Game, NormalGame, Simulation, Weights
+from games.signalling import Signalling
+from games.stackelberg import Constraint, kkt, solve, static_threshold
+from lightning_modules.method import FORMAT
+
+_STATIC_FALSE_ALARMS = 0.05
+_POLICY_FALSE_ALARMS = 0.05
+
+
+def game(
+    *,
+    run: Path,
+    detector: Path | None = None,
+    path: Path | None = None,
+    labels: Path | None = None,
+    max_false_alarms: float | None = None,
+    weights: Weights = Weights(),  # noqa: B008
+    signalling: Signalling = Signalling(),  # noqa: B008
+    simulation: Simulation = Simulation(),  # noqa: B008
+    evasion: Evasion = Evasion(),  # noqa: B008
+) -> None:
+    """Solve the game between a socket detector and its attacker: the paper's, or one on measured scores.
+
+    Args:
+        run: The folder to write.
+        detector: A SocketLSTM run. The game is then played on its scores, and gives a policy for watch and
+            gateway.
+        path: The traffic to score. By default, the detector's own held-out packets.
+        labels: That traffic's labels. With no attack packets, the attacker's are simulated.
+        max_false_alarms: A cap on the defender's false positive rate. With a detector it is 0.05 unless given.
+        weights: What the players care for.
+        signalling: The belief in an agent, and the utilities of accepting, challenging and blocking it.
+        simulation: The paper's game, which is played without a detector.
+        evasion: The attacker's reach in the game on measured scores.
+    """
+    if detector is None and (path or labels):
+        raise InputError("--path and --labels are traffic for a detector to score: give --detector RUN.")
+    if max_false_alarms is not None and not 0 <= max_false_alarms <= 1:
+        raise InputError("--max_false_alarms must lie between 0 and 1.")
+    model = None if detector is None else load_detector(detector)
+    cap = _POLICY_FALSE_ALARMS if model is not None and max_false_alarms is None else max_false_alarms
+    files = {"detector": detector, "path": path, "labels": labels}
+    groups = {"weights": weights, "signalling": signalling, "simulation": simulation, "evasion": evasion}
+    config: dict[str, Any] = {name: file and str(file.resolve()) for name, file in files.items()}
+    config |= {"max_false_alarms": cap} | json.loads(json.dumps(groups, default=asdict))
+    folder = Run(run)
+    with folder.locked():
+        folder.check(config)
+        if folder.finished and folder.record()["kind"] != "game":
+            raise InputError(f"{run} holds another kind of run. Use a new --run.")
+        if folder.finished:
+            remark(f"{run} has finished already, and is left as it is.")
+            return
+        played: Game
+        if detector is None or model is None:
+            played = judge = NormalGame(weights, simulation)
+            notes, static = ["The signals are simulated."], static_threshold(played, _STATIC_FALSE_ALARMS)
+        else:
+            found = measure(detector, model, path, labels, evasion, weights)
+            played, judge, notes, static = found.earlier, found.later, found.notes, model.threshold
+        constraints = _capped(played, cap)
+        try:
+            equilibrium = solve(played, constraints)
+        except ValueError as error:
+            raise InputError(f"{error} Raise --max_false_alarms.") from error
+        results = {"format": FORMAT, "measured": model is not None, "notes": notes}
+        results |= studies.figures_of(equilibrium)
+        threshold = float(equilibrium.threshold)
+        results["defenders"] = studies.defenders(judge, threshold, static, constraints)
+        if played.continuous:
+            results["kkt"] = asdict(kkt(played, threshold, constraints))
+        games = {studies.FULLY_ADAPTIVE: played}
+        if isinstance(played, NormalGame):
+            games = studies.attackers(played) | {"integrated": studies.integrated(played, signalling)}
+            results["games"] = {name: _equilibrium(one, cap) for name, one in games.items()}
+
+        folder.begin(config)
+        write_csv(run / "curves.csv", studies.curves(games))
+        write_csv(run / "scores.csv", studies.score_histogram(played, equilibrium))
+        write_csv(run / "sensitivity.csv", studies.sensitivity(played))
+        write_csv(run / "equilibria.csv", studies.equilibria(played, constraints))
+        write_json(folder.results, results)
+        if model is not None:
+            # The conformal estimate, which is never 0: one anomaly must not be proof.
+            count = len(found.earlier.benign)
+            rate = (float(equilibrium.fpr) * count + 1) / (count + 1)
+            replace(Policy.of(model), threshold=threshold, false_alarms=rate, signalling=signalling).write(run)
+        report = write_report(run)
+        folder.finish("game")
+    _show(results)
+    remark(*notes, f"Wrote {report}.")
+
+
+def write_report(run: Path) -> Path:
+    """Draw a game's page from its run folder."""
+    from experiments.game.figures import draw
+
+    return draw(run)
+
+
+def _capped(played: Game, cap: float | None) -> dict[str, Constraint]:
+    return {} if cap is None else {"the cap on false alarms": lambda threshold: played.fpr(threshold) - cap}
+
+
+def _equilibrium(played: Game, cap: float | None) -> dict[str, Any]:
+    try:
+        return studies.figures_of(solve(played, _capped(played, cap)))
+    except ValueError:  # the integrated game has other false alarms, so it alone can miss the cap
+        return {}
+
+
+def _show(results: dict[str, Any]) -> None:
+    from experiments.game.figures import answer
+
+    print(answer(results))
+    rows = [
+        (name, f"{one['threshold']:.4g}", one["tpr"], one["fpr"], f"{one['defender_utility']:.4f}")
+        for name, one in results["defenders"].items()
+    ]
+    title = "Each defender against its best response" + (", on later packets" if results["measured"] else "")
+    show_table(title, ("defender", "threshold", "caught", "false alarms", "utility"), rows)

@@ -1,0 +1,170 @@
+"""The anomaly detector of "Game-Theoretic Secure Socket Transmission with a Zero Trust Model"."""
+
+import math
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from datamodules.errors import InputError
+from datamodules.sockets.sources import SocketCapture, WindowBatch, spread
+from lightning_modules import anomalies
+from lightning_modules.method import SCORE, Method
+from lightning_modules.networks.predictor import Predictor
+
+if TYPE_CHECKING:
+    from datamodules.sockets.packets import Packets
+    from datamodules.sockets.windows import Windows
+    from lightning_modules.networks.scorer import Scorer
+
+_RULES = {"conformal": anomalies.conformal_threshold, "chebyshev": anomalies.chebyshev_threshold}
+_MOST_WIDTH = 1024
+_BASELINE_ROWS = 100_000
+
+
+class SocketLSTM(Method):
+    """Learns to predict the next packet of benign conversations, and flags those that it cannot (section 4).
+
+    Args:
+        width: The size of the LSTM's state.
+        smoothing: A score is the mean squared error of this many of the conversation's latest packets. With
+            1 it is Eq. 5.
+        false_alarms: The share of benign packets that may be flagged.
+        calibration: How held-out benign scores give the threshold: by their quantile, or by Eq. 8.
+        learning_rate: Adam's, which falls along a cosine.
+        cuda_graphs: Replay each step as a CUDA graph on a GPU.
+
+    Attributes:
+        thresholds: The threshold under each calibration.
+    """
+
+    data_kind = SocketCapture
+    default_data = "SocketCapture"
+    default_epochs = 30
+
+    thresholds: Tensor
+
+    def __init__(
+        self,
+        width: int = 32,
+        smoothing: int = 2,
+        false_alarms: float = 0.01,
+        calibration: Literal["conformal", "chebyshev"] = "conformal",
+        learning_rate: float = 0.01,
+        cuda_graphs: bool = True,
+    ) -> None:
+        super().__init__(cuda_graphs)
+        if not 1 <= width <= _MOST_WIDTH:
+            raise InputError(f"--model.width must lie between 1 and {_MOST_WIDTH}.")
+        if not (0 < false_alarms < 1 and learning_rate > 0):
+            raise InputError("--model.false_alarms must lie between 0 and 1, and the learning rate above 0.")
+        self.width, self.smoothing, self.learning_rate = width, smoothing, learning_rate
+        self.false_alarms, self.calibration = false_alarms, calibration
+
+    def build(self, fitted: dict[str, Any]) -> None:
+        self.predictor = Predictor(fitted["mean"], fitted["scale"], self.width, self.smoothing)
+        self.register_buffer("thresholds", torch.full((len(_RULES),), math.inf))
+
+    def check_data(self, data: Any) -> None:
+        super().check_data(data)
+        if not 1 <= self.smoothing <= data.lookback:
+            raise InputError(f"--model.smoothing must lie between 1 and --data.lookback, {data.lookback}.")
+
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        needed = math.ceil(1 / self.false_alarms) - 1
+        if stage == "fit" and (held_out := len(self._data.parts["val"].attack)) < needed:
+            raise InputError(
+                f"A false-alarm rate of {self.false_alarms:g} takes {needed:,} held-out packets to set, and "
+                f"there are {held_out:,}. Use more traffic or a higher --model.false_alarms, in a new --run."
+            )
+
+    def configure_optimizers(self) -> Optimizer:
+        self.optimizer = self.adam(self.predictor, self.learning_rate)
+        return self.optimizer
+
+    def on_train_epoch_start(self) -> None:
+        super().on_train_epoch_start()
+        rate = self.learning_rate * (1 + math.cos(math.pi * self.current_epoch / self.epochs)) / 2
+        self.optimizer.param_groups[0]["lr"].fill_(rate)
+
+    def step(self, batch: WindowBatch) -> None:
+        with self.float32():  # benign errors are finer than half precision
+            loss = self.predictor(batch.windows).mean()
+        self.descend(self.optimizer, loss)
+        self.track("train/loss", loss)
+
+    def on_train_epoch_end(self) -> None:
+        super().on_train_epoch_end()
+        benign = self.scorer()(self._data.parts["val"].windows.numpy())
+        self.thresholds.copy_(torch.tensor([rule(benign, self.false_alarms) for rule in _RULES.values()]))
+        self.log("threshold", self.threshold)
+
+    @property
+    def threshold(self) -> float:
+        """A packet whose score is above this is an anomaly (Eq. 6)."""
+        return float(self.thresholds[list(_RULES).index(self.calibration)])
+
+    def scorer(self) -> "Scorer":
+        """A function from windows to scores, with the weights as they are now."""
+        from lightning_modules.networks.scorer import Scorer
+
+        return Scorer(self.predictor)
+
+    def validation_step(self, batch: WindowBatch, index: int) -> None:
+        scores = self.scorer()(batch.windows[~batch.attack].numpy())
+        if len(scores):
+            # The mean is mostly a few rare packets. The mean logarithm follows the usual ones.
+            logged = {"val/loss": float(scores.mean()), SCORE: -float(np.log(scores + 1e-3).mean())}
+            self.log_dict(logged, batch_size=len(scores))
+
+    def test_step(self, batch: WindowBatch, index: int) -> None:
+        scores, attack = self.scorer()(batch.windows.numpy()), batch.attack.numpy()
+        detectors = {
+            f"lstm_{name}": anomalies.rates(scores, attack, threshold)
+            for name, threshold in zip(_RULES, self.thresholds.tolist(), strict=True)
+        }
+        scored = {"lstm": (scores, attack)}
+        rows = spread(torch.arange(len(attack)), _BASELINE_ROWS).numpy()
+        train, held_out = (self._flat(self.fitted["samples"][name]) for name in ("train", "val"))
+        for name, score in anomalies.fit_baselines(train, self.seed).items():
+            scored[name] = score(self._flat(batch.windows[rows])), attack[rows]
+            calibration = score(held_out)
+            threshold = min(anomalies.conformal_threshold(calibration, self.false_alarms), calibration.max())
+            detectors[name] = anomalies.rates(*scored[name], float(threshold))
+        self.results = detectors[f"lstm_{self.calibration}"] | {
+            "false_alarm_target": self.false_alarms,
+            "attack_packets": int(attack.sum()),
+            "detectors": detectors,
+        }
+        if lines := {name: anomalies.roc_line(*one) for name, one in scored.items() if len(set(one[1])) == 2}:
+            self.results["curves"] = {"ROC": {"x": "false alarms", "y": "attack packets caught", "lines": lines}}
+
+    def predict_step(self, batch: tuple["Packets", "Windows"], index: int) -> pd.DataFrame:
+        from datamodules.packets.capture import address_texts
+
+        packets, windows = batch
+        scores = self.scorer()(windows)
+        return pd.DataFrame(
+            {
+                "frame": packets.frame,
+                "source": address_texts(packets.source),
+                "destination": address_texts(packets.destination),
+                "score": scores,
+                "anomaly": (scores > self.threshold).astype(int),
+                "prediction": np.where(scores > self.threshold, "Attack", "Benign"),
+            }
+        )
+
+    def _flat(self, windows: Tensor) -> anomalies.Scores:
+        """What the LSTM sees of each window, as one row."""
+        rows = self.predictor.standardised(windows.to(self.device))
+        return rows.flatten(1).double().cpu().numpy()
+
+    @property
+    def _data(self) -> SocketCapture:
+        data: SocketCapture = self.trainer.datamodule  # type: ignore[attr-defined]
+        return data

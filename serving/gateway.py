@@ -1,0 +1,147 @@
+"""`redoubt gateway`: a TCP proxy that enforces a socket detector's decisions."""
+
+import asyncio
+import json
+import os
+import queue
+import resource
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any, TextIO
+from urllib.parse import urlsplit
+
+from datamodules.errors import InputError
+from datamodules.sockets.files import RECORDING, view_of
+from experiments.console import remark
+from games.signalling import Signalling
+from serving.proxy import Limits, Proxy
+from serving.trust import BLOCK_SECONDS, Guard
+
+_LOOPBACK = "127.0.0.1"
+_MOST_WAITING_LINES = 10_000
+_SPARE_FILES = 64
+
+
+def gateway(
+    *,
+    listen: str,
+    upstream: str,
+    run: Path | None = None,
+    policy: Path | None = None,
+    observe: bool = False,
+    record: Path | None = None,
+    log: Path | None = None,
+    limits: Limits = Limits(),  # noqa: B008
+    signalling: Signalling | None = None,
+    block_seconds: float = BLOCK_SECONDS,
+) -> None:
+    """Run a TCP proxy that forwards accepted clients, holds challenged ones and closes blocked ones.
+
+    Args:
+        listen: HOST:PORT, or a port alone to listen on loopback.
+        upstream: The server's HOST:PORT.
+        run: A SocketLSTM run that learned from a recording. Without one, the gateway only records.
+        policy: A run of redoubt game --detector, whose threshold and beliefs to use.
+        observe: Log the decisions, but forward everything.
+        record: A CSV file to add each read's size, entropy and direction to, for redoubt fit --data.path.
+        log: A file to add the decisions to, as JSON lines. By default, standard output.
+        limits: What clients may take of the gateway.
+        signalling: The beliefs and utilities, where there is no policy.
+        block_seconds: How long a block lasts.
+    """
+    front, back = endpoint(listen, "--listen"), endpoint(upstream, "--upstream")
+    if run is None and (record is None or policy or signalling):
+        raise InputError("Give --run with a trained detector, or --record FILE to collect traffic for one.")
+    if not back[1] or front == back:
+        raise InputError("--upstream must name the server's own port.")
+    if log and record and log.resolve() == record.resolve():
+        raise InputError("--log and --record name the same file.")
+    guard = None if run is None else Guard.load(run, "reads", policy, signalling, block_seconds)
+    _allow_files(2 * limits.connections + _SPARE_FILES)
+    with ExitStack() as stack:
+        recording = None if record is None else stack.enter_context(_recording(record))
+        events = EventLog(sys.stdout if log is None else stack.enter_context(_appending(log)))
+        stack.callback(events.close)
+        asyncio.run(_serve(Proxy(back, guard, events, limits, observe, recording), *front))
+
+
+def endpoint(text: str, flag: str) -> tuple[str, int]:
+    """The host and port in `HOST:PORT`, `[IPv6]:PORT` or `PORT`. Without a host, it is loopback."""
+    with suppress(ValueError):
+        parts = urlsplit(f"//{text}" if ":" in text else f"//:{text}")
+        if parts.port is not None and not (parts.path or parts.username):
+            return (parts.hostname or _LOOPBACK).encode("idna").decode(), parts.port
+    raise InputError(f"{flag} must be HOST:PORT or PORT, not {text!r}.")
+
+
+class EventLog:
+    """Writes JSON lines from a thread, so that a slow reader stalls no connection. It counts what it drops."""
+
+    def __init__(self, file: TextIO) -> None:
+        self._lines: queue.Queue[str] = queue.Queue(_MOST_WAITING_LINES)
+        self._dropped = 0
+        self._writer = threading.Thread(target=self._write, args=(file.fileno(),), daemon=True)
+        self._writer.start()
+
+    def __call__(self, event: dict[str, Any]) -> None:
+        gap = {"dropped_before": self._dropped} if self._dropped else {}
+        try:
+            self._lines.put_nowait(json.dumps(event | gap) + "\n")
+            self._dropped = 0
+        except queue.Full:
+            self._dropped += 1
+
+    def close(self) -> None:
+        with suppress(queue.Full):
+            self._lines.put("", timeout=5)
+            self._writer.join(5)
+
+    def _write(self, descriptor: int) -> None:
+        try:
+            while line := self._lines.get():
+                os.write(descriptor, line.encode())
+        except OSError as error:
+            remark(f"Decisions are no longer logged: {error}")
+
+
+async def _serve(proxy: Proxy, host: str, port: int) -> None:
+    stop = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    server = await proxy.listen(host, port)
+    host, port = server.sockets[0].getsockname()[:2]
+    mode = "enforcing" if proxy.enforcing else "recording" if proxy.guard is None else "observing"
+    proxy.log("listening", host=host, port=port, mode=mode)
+    remark(f"Listening on {f'[{host}]' if ':' in host else host}:{port}, {mode}. Stop with Ctrl-C.")
+    await stop.wait()
+    server.close()
+    proxy.close()
+    await asyncio.sleep(0)  # the sockets close, and log it
+
+
+def _appending(path: Path) -> TextIO:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return path.open("a", buffering=1, encoding="utf-8")
+
+
+@contextmanager
+def _recording(path: Path) -> Iterator[TextIO]:
+    started = path.exists() and path.stat().st_size > 0
+    if started and view_of(path) != "reads":
+        raise InputError(f"{path} exists, and is not a recording. Name another file.")
+    with _appending(path) as file:
+        if not started:
+            file.write(",".join(RECORDING) + "\n")
+        yield file
+
+
+def _allow_files(needed: int) -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= hard < needed:
+        raise InputError(f"The system allows {hard:,} open files. Lower --limits.connections: each takes two.")
+    if 0 <= soft < needed:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (needed, hard))

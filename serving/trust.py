@@ -1,0 +1,148 @@
+"""The belief in each agent, packet by packet, in bounded memory."""
+
+import math
+from collections import OrderedDict
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, replace
+from itertools import chain
+from pathlib import Path
+
+from datamodules.errors import InputError
+from datamodules.sockets.files import VIEWS
+from experiments.game.policy import Policy, load_detector
+from games.signalling import Action, Signalling
+from lightning_modules.methods.socket_lstm import SocketLSTM
+
+MOST_AGENTS = 100_000
+MOST_BLOCKED = 100_000
+BLOCK_SECONDS = 3600.0
+
+
+@dataclass(slots=True)
+class Agent:
+    """A source address. `blocked_until` is in seconds, on the clock of whoever reports its packets."""
+
+    belief: float
+    packets: int = 0
+    anomalies: int = 0
+    blocked_until: float | None = None
+
+
+class Ledger:
+    """Keeps blocked agents apart from the others, so that no flood of new ones washes a block out.
+
+    Of the others, the least recently seen is forgotten first. A block lasts `block_seconds`, during which the
+    belief stands still; then the agent starts again from the prior. While the list of blocks is full, nobody
+    leaves it early: a newly blocked agent stays among the others, blocked for as long as it is remembered.
+
+    Args:
+        policy: The beliefs and the false-alarm rate.
+        overlap: How many scores one packet enters.
+        block_seconds: How long a block lasts.
+        most_agents: How many agents are remembered beside those on the list.
+        most_blocked: The cap on the list.
+
+    Attributes:
+        forgotten: How many agents had to make room.
+        overflowed: How many blocks found the list full.
+    """
+
+    def __init__(
+        self,
+        policy: Policy,
+        overlap: int = 1,
+        block_seconds: float = BLOCK_SECONDS,
+        most_agents: int = MOST_AGENTS,
+        most_blocked: int = MOST_BLOCKED,
+    ) -> None:
+        if not 0 < block_seconds <= math.inf:
+            raise InputError("--block_seconds must be above 0.")
+        self.signalling, self.block_seconds = policy.signalling, block_seconds
+        self._ratios = [float(ratio) for ratio in self.signalling.likelihood_ratios(policy.false_alarms, overlap)]
+        self._challenge_above, self._block_above = self.signalling.boundaries
+        self._most_agents, self._most_blocked = most_agents, most_blocked
+        self._agents: OrderedDict[Hashable, Agent] = OrderedDict()
+        self._blocked: OrderedDict[Hashable, Agent] = OrderedDict()
+        self.forgotten = self.overflowed = 0
+
+    def __iter__(self) -> Iterator[tuple[Hashable, Agent]]:
+        return chain(self._blocked.items(), self._agents.items())
+
+    def observe(self, address: Hashable, anomaly: bool, now: float) -> float:
+        """The belief that an agent is malicious, after one more packet of its own."""
+        if (agent := self._agents.get(address)) is not None:
+            self._agents.move_to_end(address)
+        elif (agent := self._blocked.get(address)) is None:
+            agent = self._remember(address, Agent(self.signalling.prior))
+        agent.packets += 1
+        agent.anomalies += anomaly
+        if agent.blocked_until is not None:
+            if now < agent.blocked_until:
+                return agent.belief
+            self._release(address, agent)
+        agent.belief = self.signalling.update(agent.belief, self._ratios[anomaly])
+        if agent.belief > self._block_above:
+            self._block(address, agent, now)
+        return agent.belief
+
+    def belief(self, address: Hashable, now: float) -> float:
+        agent = self._agents.get(address) or self._blocked.get(address)
+        if agent is None or (agent.blocked_until is not None and now >= agent.blocked_until):
+            return self.signalling.prior
+        return agent.belief
+
+    def action(self, belief: float) -> Action:
+        return Action((belief > self._challenge_above) + (belief > self._block_above))
+
+    def _remember(self, address: Hashable, agent: Agent) -> Agent:
+        self._agents[address] = agent
+        if len(self._agents) > self._most_agents:
+            self._agents.popitem(last=False)
+            self.forgotten += 1
+        return agent
+
+    def _release(self, address: Hashable, agent: Agent) -> None:
+        agent.belief, agent.blocked_until = self.signalling.prior, None
+        if self._blocked.pop(address, None):
+            self._remember(address, agent)
+
+    def _block(self, address: Hashable, agent: Agent, now: float) -> None:
+        agent.blocked_until = now + self.block_seconds
+        if len(self._blocked) >= self._most_blocked:
+            oldest, first = next(iter(self._blocked.items()))
+            if first.blocked_until is not None and now < first.blocked_until:
+                self.overflowed += 1
+                return
+            self._release(oldest, first)
+        self._agents.pop(address, None)
+        self._blocked[address] = agent
+
+
+class Guard:
+    """A detector at work: its scores, its threshold, and the ledger that they feed.
+
+    Args:
+        model: The detector.
+        policy: Its threshold and beliefs.
+        block_seconds: How long a block lasts.
+    """
+
+    def __init__(self, model: SocketLSTM, policy: Policy, block_seconds: float = BLOCK_SECONDS) -> None:
+        self.score, self.threshold = model.scorer(), policy.threshold
+        self.lookback: int = model.fitted["lookback"]
+        self.key: str = model.fitted["key"]
+        self.ledger = Ledger(policy, model.smoothing, block_seconds)
+
+    @classmethod
+    def load(
+        cls, run: Path, view: str, game: Path | None, signalling: Signalling | None, block_seconds: float
+    ) -> "Guard":
+        """The guard for a run, which must have learned from this view of the traffic."""
+        model = load_detector(run)
+        if (learned := model.fitted["view"]) != view:
+            way_out = "traffic that redoubt gateway --record wrote" if view == "reads" else "a capture"
+            raise InputError(f"{run} learned from {VIEWS[learned]}, not {VIEWS[view]}. Train on {way_out}.")
+        if game is not None and signalling is not None:
+            raise InputError("A policy brings its own beliefs: give --signalling to redoubt game instead.")
+        policy = Policy.of(model) if game is None else Policy.read(game, model)
+        return cls(model, replace(policy, signalling=signalling or policy.signalling), block_seconds)
