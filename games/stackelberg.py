@@ -97,8 +97,9 @@ def solve(game: Game, constraints: Mapping[str, Constraint] | None = None) -> Ou
             near = (thresholds[:, None] + offsets / 5**zoom).clip(low, high)
             found = value(near)
             thresholds, values = near[np.arange(len(near)), found.argmax(1)], found.max(1)
-    # Of equally good thresholds, the highest raises the fewest alarms.
-    return respond(game, thresholds[np.flatnonzero(values == values.max())[-1]])
+    # Of equally good thresholds, the middle one leaves a margin on both sides.
+    best = thresholds[values == values.max()]
+    return respond(game, best[len(best) // 2])
 
 
 def kkt(game: Game, threshold: float, constraints: Mapping[str, Constraint] | None = None) -> KKT:
@@ -107,7 +108,10 @@ def kkt(game: Game, threshold: float, constraints: Mapping[str, Constraint] | No
     They hold at an optimum where the utility is smooth: in a continuous game, and not at a jump.
     """
     low, high = game.thresholds[[0, -1]]
-    every: dict[str, Constraint] = {"least_threshold": lambda s: low - s, "greatest_threshold": lambda s: s - high}
+    every: dict[str, Constraint] = {
+        "least_threshold": lambda s: low - s,
+        "greatest_threshold": lambda s: s - high,
+    }
     every |= constraints or {}
     step = 1e-4 * (high - low)
     around = threshold + np.array([-step, 0, step])

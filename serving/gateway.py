@@ -36,7 +36,7 @@ def gateway(
     record: Path | None = None,
     log: Path | None = None,
     limits: Limits = Limits(),  # noqa: B008
-    signalling: Signalling | None = None,
+    signalling: Signalling = Signalling(),  # noqa: B008
     block_seconds: float = BLOCK_SECONDS,
 ) -> None:
     """Run a TCP proxy that forwards accepted clients, holds challenged ones and closes blocked ones.
@@ -54,7 +54,7 @@ def gateway(
         block_seconds: How long a block lasts.
     """
     front, back = endpoint(listen, "--listen"), endpoint(upstream, "--upstream")
-    if run is None and (record is None or policy or signalling):
+    if run is None and (record is None or policy is not None):
         raise InputError("Give --run with a trained detector, or --record FILE to collect traffic for one.")
     if not back[1] or front == back:
         raise InputError("--upstream must name the server's own port.")
@@ -142,6 +142,8 @@ def _recording(path: Path) -> Iterator[TextIO]:
 def _allow_files(needed: int) -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= hard < needed:
-        raise InputError(f"The system allows {hard:,} open files. Lower --limits.connections: each takes two.")
+        raise InputError(
+            f"The system allows {hard:,} open files. Lower --limits.connections: each takes two."
+        )
     if 0 <= soft < needed:
         resource.setrlimit(resource.RLIMIT_NOFILE, (needed, hard))

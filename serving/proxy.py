@@ -91,7 +91,9 @@ class Proxy:
             self.score(np.zeros((guard.lookback, 4), np.float32), 1, 0.0, True)
 
     async def listen(self, host: str, port: int) -> asyncio.Server:
-        return await asyncio.get_running_loop().create_server(lambda: _Link(self).client, host, port, backlog=1024)
+        return await asyncio.get_running_loop().create_server(
+            lambda: _Link(self).client, host, port, backlog=1024
+        )
 
     def close(self) -> None:
         for link in list(self.links):
@@ -128,7 +130,12 @@ class Proxy:
         belief = ledger.observe(link.agent, anomaly, now)
         if (action := ledger.action(belief)) == before:
             return
-        decision = {"action": action.name.lower(), "belief": belief, "score": score, "enforced": self.enforcing}
+        decision = {
+            "action": action.name.lower(),
+            "belief": belief,
+            "score": score,
+            "enforced": self.enforcing,
+        }
         self.log("decision", agent=link.agent, connection=link.number, **decision)
         for other in list(self.clients[link.agent].links):
             other.forward()
@@ -139,7 +146,9 @@ class Proxy:
         if link not in client.waiting:
             client.waiting.append(link)
         if client.turn is None:
-            client.turn = asyncio.get_running_loop().call_later(self.limits.hold_seconds, self._take_turn, client)
+            client.turn = asyncio.get_running_loop().call_later(
+                self.limits.hold_seconds, self._take_turn, client
+            )
 
     def _take_turn(self, client: _Client) -> None:
         client.turn = None
@@ -304,7 +313,9 @@ class _Link:
                 self.proxy.queue(self)
                 break
         # Reading goes on under a challenge: those reads settle the belief, and keep their usual sizes.
-        self.client.keep_reading(len(self.held) < _MOST_HELD_READS and sum(map(len, self.held)) < BUFFER_BYTES)
+        self.client.keep_reading(
+            len(self.held) < _MOST_HELD_READS and sum(map(len, self.held)) < BUFFER_BYTES
+        )
         self.server.keep_reading(not self.client.full)
         if self.client.ended and self.server.ended and not self.held and not self.closing:
             self.closing = "finished"
@@ -326,7 +337,9 @@ class _Link:
             if reset:
                 with suppress(OSError):
                     at_once = struct.pack("ii", 1, 0)
-                    transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, at_once)
+                    transport.get_extra_info("socket").setsockopt(
+                        socket.SOL_SOCKET, socket.SO_LINGER, at_once
+                    )
             transport.abort()
 
     def lost(self, error: Exception | None) -> None:

@@ -58,7 +58,9 @@ class Ledger:
         if not 0 < block_seconds <= math.inf:
             raise InputError("--block_seconds must be above 0.")
         self.signalling, self.block_seconds = policy.signalling, block_seconds
-        self._ratios = [float(ratio) for ratio in self.signalling.likelihood_ratios(policy.false_alarms, overlap)]
+        self._ratios = [
+            float(ratio) for ratio in self.signalling.likelihood_ratios(policy.false_alarms, overlap)
+        ]
         self._challenge_above, self._block_above = self.signalling.boundaries
         self._most_agents, self._most_blocked = most_agents, most_blocked
         self._agents: OrderedDict[Hashable, Agent] = OrderedDict()
@@ -131,18 +133,21 @@ class Guard:
         self.score, self.threshold = model.scorer(), policy.threshold
         self.lookback: int = model.fitted["lookback"]
         self.key: str = model.fitted["key"]
-        self.ledger = Ledger(policy, model.smoothing, block_seconds)
+        # An odd packet spoils the predictions of the whole window that follows it.
+        self.ledger = Ledger(policy, self.lookback, block_seconds)
 
     @classmethod
     def load(
-        cls, run: Path, view: str, game: Path | None, signalling: Signalling | None, block_seconds: float
+        cls, run: Path, view: str, game: Path | None, signalling: Signalling, block_seconds: float
     ) -> "Guard":
         """The guard for a run, which must have learned from this view of the traffic."""
         model = load_detector(run)
         if (learned := model.fitted["view"]) != view:
             way_out = "traffic that redoubt gateway --record wrote" if view == "reads" else "a capture"
             raise InputError(f"{run} learned from {VIEWS[learned]}, not {VIEWS[view]}. Train on {way_out}.")
-        if game is not None and signalling is not None:
+        if game is not None and signalling != Signalling():
             raise InputError("A policy brings its own beliefs: give --signalling to redoubt game instead.")
-        policy = Policy.of(model) if game is None else Policy.read(game, model)
-        return cls(model, replace(policy, signalling=signalling or policy.signalling), block_seconds)
+        policy = (
+            replace(Policy.of(model), signalling=signalling) if game is None else Policy.read(game, model)
+        )
+        return cls(model, policy, block_seconds)

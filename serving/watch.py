@@ -36,7 +36,7 @@ def watch(
     output: Path | None = None,
     agents: Path | None = None,
     policy: Path | None = None,
-    signalling: Signalling | None = None,
+    signalling: Signalling = Signalling(),  # noqa: B008
     block_seconds: float = BLOCK_SECONDS,
 ) -> None:
     """Score each TCP and UDP packet of a capture or a live stream, and follow the belief in each source.

@@ -57,7 +57,9 @@ def read_capture(source: Path | BinaryIO, key: str, notes: list[str]) -> Iterato
 
 def read_recording(file: Path) -> Iterator[Packets]:
     """A gateway's reads. Each connection is a conversation."""
-    types = dict(zip(RECORDING, ("int64", "int64", "category", "category", "bool", "float32", "float32"), strict=True))
+    types = dict(
+        zip(RECORDING, ("int64", "int64", "category", "category", "bool", "float32", "float32"), strict=True)
+    )
     try:
         with pd.read_csv(file, dtype=types, chunksize=2**16) as tables:  # type: ignore[arg-type]
             for table in tables:
@@ -103,7 +105,9 @@ def read_labels(file: Path, frames: NDArray[np.int64]) -> NDArray[np.bool_]:
         raise InputError(f"{file} must hold lines of frame;0 or frame;1.")
     frame, label = numbers.iloc[:, 0], numbers.iloc[:, 1]
     if (bad := ~label.isin([0, 1]) | ~(frame >= 1) | frame.duplicated()).any():
-        raise InputError(f"Row {int(bad.idxmax()) + 1} of {file} is not frame;0 or frame;1 for a new frame, from 1.")
+        raise InputError(
+            f"Row {int(bad.idxmax()) + 1} of {file} is not frame;0 or frame;1 for a new frame, from 1."
+        )
     found = label.set_axis(frame).reindex(frames)
     if found.isna().any():
         raise InputError(f"{file} has no label for frame {found.isna().idxmax()}. Is it for another capture?")

@@ -97,7 +97,9 @@ def entropy(payload: NDArray[np.uint8], counts: NDArray[np.int32]) -> float:
 
 
 @numba.njit(cache=True, nogil=True)
-def _entropies(data: NDArray[np.uint8], starts: NDArray[np.int64], ends: NDArray[np.int64]) -> NDArray[np.float32]:
+def _entropies(
+    data: NDArray[np.uint8], starts: NDArray[np.int64], ends: NDArray[np.int64]
+) -> NDArray[np.float32]:
     found, counts = np.empty(len(starts), np.float32), np.zeros(256, np.int32)
     for row in range(len(starts)):
         found[row] = entropy(data[starts[row] : ends[row]], counts)

@@ -88,4 +88,6 @@ def intruder_windows(lookback: int, key: str, reads: bool) -> Windows:
     """Simulated attacks alone. With `reads`, as a gateway sees them: without the empty packets."""
     conversations = Conversations(lookback)
     batches = read_capture(io.BytesIO(simulate(connections=0, intrusions=60)[0]), key, [])
-    return np.concatenate([conversations.windows(one.take(one.size > 0) if reads else one) for one in batches])
+    return np.concatenate(
+        [conversations.windows(one.take(one.size > 0) if reads else one) for one in batches]
+    )

@@ -79,7 +79,9 @@ class SocketCapture(DataSource):
         digest = int(prints.sum())
         other_traffic = self._fitted.get("digest", digest) != digest
         if self.labels is not None and other_traffic and self._has_training_labels():
-            self.notes.append(f"{self.labels} labels the training traffic, so it is not used. Give --data.labels.")
+            self.notes.append(
+                f"{self.labels} labels the training traffic, so it is not used. Give --data.labels."
+            )
         elif self.labels is not None:
             from datamodules.sockets.files import read_labels
 
@@ -89,14 +91,18 @@ class SocketCapture(DataSource):
         attacks = int(prints[attack].sum())
         self.other_data = other_traffic or self._fitted.get("attacks", attacks) != attacks
         if self.other_data and stage == "fit":
-            raise InputError(f"The packets in {self.path} are not those that this run began with. Use a new --run.")
+            raise InputError(
+                f"The packets in {self.path} are not those that this run began with. Use a new --run."
+            )
 
         if self.other_data:
             test = ~np.isin(prints, self._fitted["seen"].numpy())
             if not test.any():
                 raise InputError(f"The model trained or was calibrated on every packet in {self.path}.")
             if not test.all():
-                self.notes.append(f"Left out {np.sum(~test):,} packets that the model trained or was calibrated on.")
+                self.notes.append(
+                    f"Left out {np.sum(~test):,} packets that the model trained or was calibrated on."
+                )
         else:
             if (benign := np.count_nonzero(~attack)) < _FEWEST_PACKETS:
                 raise InputError(f"{self.path} has {benign} benign packets, which is too few to learn from.")
@@ -147,9 +153,13 @@ class SocketCapture(DataSource):
             return
         files, self.view = traffic_files(self.path)
         if (learned := self._fitted.get("view", self.view)) != self.view:
-            raise InputError(f"The model learned from {VIEWS[learned]}, and {self.path} holds {VIEWS[self.view]}.")
+            raise InputError(
+                f"The model learned from {VIEWS[learned]}, and {self.path} holds {VIEWS[self.view]}."
+            )
         for file in files:
-            yield from read_recording(file) if self.view == "reads" else read_capture(file, self.key, self.notes)
+            yield from (
+                read_recording(file) if self.view == "reads" else read_capture(file, self.key, self.notes)
+            )
 
     def _windows(self, packets: "Packets") -> Tensor:
         from datamodules.sockets.windows import Conversations
@@ -162,7 +172,9 @@ class SocketCapture(DataSource):
         return arguments
 
     def describe(self) -> dict[str, Any]:
-        rows = dict.fromkeys(("train", "val"), 0) | {name: len(part.attack) for name, part in self.parts.items()}
+        rows = dict.fromkeys(("train", "val"), 0) | {
+            name: len(part.attack) for name, part in self.parts.items()
+        }
         return {"rows": rows, "view": self.view, "simulated": self.path is None}
 
     def state_dict(self) -> dict[str, Any]:

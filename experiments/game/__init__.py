@@ -95,10 +95,11 @@ def game(
         write_csv(run / "equilibria.csv", studies.equilibria(played, constraints))
         write_json(folder.results, results)
         if model is not None:
-            # The conformal estimate, which is never 0: one anomaly must not be proof.
-            count = len(found.earlier.benign)
-            rate = (float(equilibrium.fpr) * count + 1) / (count + 1)
-            replace(Policy.of(model), threshold=threshold, false_alarms=rate, signalling=signalling).write(run)
+            # A rate measured on few packets can be 0, which would make one anomaly proof.
+            rate = max(float(equilibrium.fpr), model.false_alarms)
+            replace(Policy.of(model), threshold=threshold, false_alarms=rate, signalling=signalling).write(
+                run
+            )
         report = write_report(run)
         folder.finish("game")
     _show(results)

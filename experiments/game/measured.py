@@ -13,7 +13,6 @@ from datamodules.sockets.windows import Windows
 from experiments.checkpoints import read_checkpoint
 from experiments.runs import Run
 from games.detection import MeasuredGame, Weights, grid
-from lightning_modules.anomalies import conformal_threshold
 from lightning_modules.methods.socket_lstm import SocketLSTM
 
 _MOST_ATTACK_PACKETS = 10_000
@@ -82,8 +81,8 @@ def measure(
     moves = grid(paddings, np.unique(np.linspace(0, evasion.entropy_cut, 7)))
     scores = np.array([scorer(disguise(hostile, *move)) for move in moves], np.float64)
     benign_halves, attack_halves = np.array_split(benign, 2), np.array_split(scores, 2, axis=1)
-    rates = np.geomspace(1 / len(benign_halves[0]), 0.5, 200)
-    candidates = np.unique([model.threshold, *(conformal_threshold(benign_halves[0], rate) for rate in rates)])
+    low, high = np.quantile(benign_halves[0], [0.5, 1]).clip(min=1e-9)
+    candidates = np.unique([model.threshold, *np.geomspace(low, high * 1.01, 200)])
     earlier, later = (
         MeasuredGame(weights, candidates=candidates, benign=calm, moves=moves, scores=attacked)
         for calm, attacked in zip(benign_halves, attack_halves, strict=True)

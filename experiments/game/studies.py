@@ -98,4 +98,6 @@ def score_histogram(game: Game, equilibrium: Outcome) -> pd.DataFrame:
         low, high = game.thresholds[[0, -1]]
         edges = np.linspace(low - (high - low) / 3, high, 61)
         shares = [-np.diff(game.fpr(edges)), -np.diff(game.tpr(edges, equilibrium.attack))]
-    return pd.DataFrame({"low": edges[:-1], "high": edges[1:], "legitimate": shares[0], "malicious": shares[1]})
+    return pd.DataFrame(
+        {"low": edges[:-1], "high": edges[1:], "legitimate": shares[0], "malicious": shares[1]}
+    )

@@ -141,7 +141,9 @@ class SocketLSTM(Method):
             "detectors": detectors,
         }
         if lines := {name: anomalies.roc_line(*one) for name, one in scored.items() if len(set(one[1])) == 2}:
-            self.results["curves"] = {"ROC": {"x": "false alarms", "y": "attack packets caught", "lines": lines}}
+            self.results["curves"] = {
+                "ROC": {"x": "false alarms", "y": "attack packets caught", "lines": lines}
+            }
 
     def predict_step(self, batch: tuple["Packets", "Windows"], index: int) -> pd.DataFrame:
         from datamodules.packets.capture import address_texts

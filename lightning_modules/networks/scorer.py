@@ -50,8 +50,12 @@ def _tanh(value: np.float32) -> np.float32:
     """Lambert's continued fraction, within 0.00001. Unlike the library's, it runs on vectors."""
     x = min(max(value, np.float32(-6.297)), np.float32(6.297))
     y = x * x
-    above = (((y + np.float32(990)) * y + np.float32(135135)) * y + np.float32(4729725)) * y + np.float32(34459425)
-    below = (((np.float32(45) * y + np.float32(13860)) * y + np.float32(945945)) * y + np.float32(16216200)) * y
+    above = (((y + np.float32(990)) * y + np.float32(135135)) * y + np.float32(4729725)) * y + np.float32(
+        34459425
+    )
+    below = (
+        ((np.float32(45) * y + np.float32(13860)) * y + np.float32(945945)) * y + np.float32(16216200)
+    ) * y
     return x * above / (below + np.float32(34459425))
 
 
