@@ -77,7 +77,8 @@ class Schema:
 
     def spelled(self, label: str) -> str:
         """A label in its one spelling."""
-        for pattern, replacement in self.spellings.items():
+        # pandas writes whole numbers with a decimal mark if their column has a gap.
+        for pattern, replacement in ({r"^(\d+)[.,]0$": r"\1"} | self.spellings).items():
             label = re.sub(pattern, replacement, label)
         return label
 

@@ -7,14 +7,19 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import pandas as pd
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from datamodules.features.formulas import parse
 from datamodules.features.relations import Relations, as_kept
 from datamodules.features.schema import Feature
+from datamodules.threads import in_threads, slices
 
 _SKEWED = 1.0  # sample skewness above which a feature is logged
-_CHUNK = 16_384  # rows; bounds the float64 copies
+_SAMPLE = 16_384  # rows on which relations are checked
+_CHUNK = 1024  # rows whose float64 copies stay in the processor's cache
+
+Places = NDArray[np.intp]
 
 
 class Scaler(NamedTuple):
@@ -87,37 +92,48 @@ class FeatureSpace(nn.Module):
 
     @classmethod
     def fit(
-        cls, family: str, features: Sequence[Feature], rows: pd.DataFrame, clock: str | None = None
+        cls,
+        family: str,
+        features: Sequence[Feature],
+        rows: pd.DataFrame,
+        clock: str | None = None,
+        chosen: Places | None = None,
     ) -> Self:
-        """Learn the scaling, ranges, categories and relations from training rows (section 5.1)."""
+        """Learn the scaling, ranges, categories and relations from training rows (section 5.1).
+
+        `chosen` names the training rows by place, which spares a copy of them.
+        """
         numeric = [feature for feature in features if not feature.categorical]
-        statistics = [_column_statistics(feature, rows[feature.name]) for feature in numeric]
-        logged, *rest = torch.tensor(statistics, dtype=torch.float64).T.contiguous()
-        sample = rows.iloc[:: 1 + len(rows) // _CHUNK]
-        values = np.array([sample[f.name].to_numpy(np.float64).clip(f.lowest) for f in numeric])
-        categories = {f.name: sorted(rows[f.name].unique()) for f in features if f.categorical}
-        return cls(
-            family, as_kept(numeric, torch.from_numpy(values)), categories, Scaler(logged > 0, *rest), clock
-        )
+        chosen = np.arange(len(rows)) if chosen is None else chosen
+        matrix = rows[[feature.name for feature in numeric]].to_numpy()
+        lowest = np.array([feature.lowest for feature in numeric])
+        sample = np.maximum(matrix[chosen[:: 1 + len(chosen) // _SAMPLE]], lowest, dtype=np.float64)
+        categories = {f.name: sorted(rows[f.name].iloc[chosen].unique()) for f in features if f.categorical}
+        kept = as_kept(numeric, torch.from_numpy(np.ascontiguousarray(sample.T)))
+        return cls(family, kept, categories, _scaler(matrix, chosen, lowest, sample), clock)
 
     @property
     def features(self) -> list[Feature]:
         """Every feature that a table must give."""
         return [*self.numeric, *(Feature(name, unit="category") for name in self.categories)]
 
-    def encode(self, rows: pd.DataFrame) -> Tensor:
-        """Model rows for named raw features. A value that is missing and follows from no other stays NaN."""
-        encoded = torch.zeros(len(rows), self.width, dtype=torch.float32)
-        for start in range(0, len(rows), _CHUNK):
-            chunk = rows.iloc[start : start + _CHUNK][self.names]
-            raw = torch.from_numpy(chunk.to_numpy(np.float64, copy=True)).to(self.mean.device)
-            odd = ~raw.isfinite().all(1) | self._timeless(raw)
+    def encode(self, rows: pd.DataFrame, chosen: Places | None = None) -> Tensor:
+        """Model rows for named raw features, or for those `chosen` by place.
+
+        A value that is missing and follows from no other stays NaN.
+        """
+        chosen = np.arange(len(rows)) if chosen is None else chosen
+        matrix = rows[self.names].to_numpy()
+        encoded = torch.zeros(len(chosen), self.width, dtype=torch.float32)
+        for chunk in slices(len(chosen), _CHUNK):
+            raw = torch.from_numpy(matrix[chosen[chunk]].astype(np.float64)).to(self.mean.device)
+            odd = ~raw.sum(1).isfinite() | self._timeless(raw)
             if odd.any():
                 raw[odd] = self.complete(raw[odd])
-            encoded[start : start + _CHUNK, : len(self.names)] = self.scale(raw)
+            encoded[chunk, : len(self.names)] = self.scale(raw)
         first = len(self.names)
         for name, values in self.categories.items():
-            codes = torch.from_numpy(pd.Index(values).get_indexer(pd.Index(rows[name])))
+            codes = torch.from_numpy(pd.Index(values).get_indexer(pd.Index(rows[name].iloc[chosen])))
             known = (codes >= 0).nonzero()[:, 0]
             encoded[known, first + codes[known]] = 1
             first += len(values)
@@ -200,17 +216,33 @@ def _leverage(numeric: Sequence[Feature], scaler: Scaler) -> Tensor:
     return torch.tensor(list(leverage.values()), dtype=torch.float64)
 
 
-def _column_statistics(feature: Feature, column: "pd.Series[float]") -> tuple[float, ...]:
-    """One feature's entries in a `Scaler`."""
-    raw = column.to_numpy(np.float64).clip(feature.lowest)
-    low, high = raw.min(), raw.max()
-    if low == high:
-        return False, low, 0.0, low, high
-    centred = raw - raw.mean()
-    squared = centred * centred
-    logged = np.isfinite(feature.lowest) and (squared * centred).mean() > _SKEWED * squared.mean() ** 1.5
-    values = np.log1p(raw - feature.lowest) if logged else raw
-    return bool(logged), values.mean(), values.std(), low, high
+def _scaler(
+    matrix: NDArray[np.floating], chosen: Places, lowest: NDArray[np.float64], sample: NDArray[np.float64]
+) -> Scaler:
+    """The statistics of the chosen rows, in one pass over them."""
+    floor = np.where(np.isfinite(lowest), lowest, 0)
+
+    def logarithm(raw: NDArray[np.float64]) -> NDArray[np.float64]:
+        return np.log1p(np.abs(raw - floor))
+
+    # Powers of the distance from a sample's mean keep their precision, where powers of the values would not.
+    centres = np.stack([sample.mean(0), logarithm(sample).mean(0)])
+
+    def sums(chunk: slice) -> NDArray[np.float64]:
+        raw = np.maximum(matrix[chosen[chunk]], lowest, dtype=np.float64)
+        plain, logs = raw - centres[0], logarithm(raw) - centres[1]
+        squares = plain * plain
+        powers = plain.sum(0), logs.sum(0), squares.sum(0), np.einsum("ij,ij->j", logs, logs)
+        return np.stack([raw.min(0), raw.max(0), *powers, np.einsum("ij,ij->j", squares, plain)])
+
+    found = np.stack(list(in_threads(sums, slices(len(chosen), _CHUNK))))
+    low, high, moments = found[:, 0].min(0), found[:, 1].max(0), found[:, 2:].sum(0) / len(chosen)
+    shift, variance = moments[:2], (moments[2:4] - moments[:2] ** 2).clip(0)
+    third = moments[4] - 3 * shift[0] * variance[0] - shift[0] ** 3
+    logged = np.isfinite(lowest) & (low < high) & (third > _SKEWED * variance[0] ** 1.5)
+    mean = np.where(low < high, np.choose(logged, centres + shift), low)
+    deviation = np.where(low < high, np.sqrt(np.choose(logged, variance)), 0)
+    return Scaler(*map(torch.from_numpy, (logged, mean, deviation, low, high)))
 
 
 def with_observed_floors(features: Sequence[Feature], rows: pd.DataFrame) -> list[Feature]:

@@ -83,7 +83,6 @@ UNSW_NB15 = Schema(
         *(_count(name, blank=0.0) for name in ("is_ftp_login", "ct_ftp_cmd", "ct_flw_http_mthd")),
         _count("is_sm_ips_ports"),
     ),
-    ignored=("label",),
     headerless=tuple(_RAW_COLUMNS.split()),
-    spellings={"^$": "Normal", "^Backdoors$": "Backdoor"},
+    spellings={"^Backdoors$": "Backdoor"},
 )

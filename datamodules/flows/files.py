@@ -1,25 +1,35 @@
 """Flow tables as named features, whichever meter wrote them."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from datamodules.errors import InputError
 from datamodules.features.cicflowmeter import CICFLOWMETER
 from datamodules.features.schema import Feature, Schema, column_key
 from datamodules.features.unsw import UNSW_NB15
 from datamodules.tables import CsvTable, Table, open_tables
+from datamodules.tables.base import Batch
+from datamodules.threads import in_threads
 
 UNKNOWN = Schema("other")
 SCHEMAS = {schema.name: schema for schema in (CICFLOWMETER, UNSW_NB15, UNKNOWN)}
 
-_LABELS = ("attack_cat", "Attack Type", "Label", "class", "Attack")  # the first that is there wins
+# The first that is there is the label, and the others would give it away.
+_LABELS = (
+    *("attack_cat", "Attack Type", "Attack Category", "Label", "Labels", "class", "Class Label"),
+    *("Attack", "Attack Label", "target"),
+)
 _IDENTIFIER = re.compile(
-    r"|unnamed:\d+|index|(flow|u)?id|protocol|timestamp|ts|[sl]time|d?sport"
+    r"|unnamed:\d+|index|(index)?level\d|no|#|(flow|u)?id|protocol|timestamp|date(time)?|ts|[sl]time|d?sport"
     r"|(ipv4|l4)?(src|dst|source|destination)(ip|addr|port|mac)"
 )
 _RECOGNISED = 3  # columns that a table must share with a schema to be of its family
@@ -58,6 +68,8 @@ class FlowFile:
         candidates = map(column_key, [label] if label else _LABELS)
         self.label = next((keys.index(key) for key in candidates if key in keys), None)
 
+        self._binary_label = keys.index("label") if "label" in keys else self.label
+
         described = self.schema.by_column()
         ignored = {*map(column_key, (*self.schema.ignored, *_LABELS))}
         self.known: dict[str, int] = {}
@@ -73,45 +85,66 @@ class FlowFile:
                 self.identifiers[column or "index"] = index
             elif key not in described:
                 self.others[column] = index
+        self._other_keys = {column_key(name): index for name, index in self.others.items()}
 
     def column_of(self, feature: Feature) -> int | None:
         """Where the table holds a feature."""
-        others = {column_key(name): index for name, index in self.others.items()}
-        return self.known.get(feature.name, others.get(column_key(feature.name)))
+        return self.known.get(feature.name, self._other_keys.get(column_key(feature.name)))
 
     def read(self, features: Sequence[Feature], identifiers: bool = False) -> Iterator[FlowRows]:
         """The rows in batches. An absent feature that follows from present ones is NaN."""
         places = {f.name: place for f in features if (place := self.column_of(f)) is not None}
+        _refuse_repeats(self.table, self.schema)
         self._require(features, places)
-        numbers = [places[f.name] for f in features if f.name in places and not f.categorical]
+        numeric = [feature for feature in features if not feature.categorical]
+        numbers = [places[feature.name] for feature in numeric if feature.name in places]
         named = self.identifiers if identifiers else {}
-        wanted = {*places.values(), *named.values(), *([] if self.label is None else [self.label])}
-        for batch in self.table.batches(numbers, sorted(wanted - set(numbers))):
-            filled = np.logical_or.reduce(
-                [batch[i].is_valid().to_numpy(zero_copy_only=False) for i in numbers]
-            )
-            if not filled.all():
-                self.empty_rows += int((~filled).sum())
-                batch = {index: column.filter(filled) for index, column in batch.items()}
-            values = {}
-            for feature in features:
-                if feature.name not in places:
-                    values[feature.name] = np.full(filled.sum(), np.nan, np.float32)
-                elif feature.categorical:
-                    values[feature.name] = batch[places[feature.name]].to_pandas()
-                else:
+        labels = {self.label, self._binary_label} if self.label is not None else set()
+        texts = sorted(i for i in {*places.values(), *named.values(), *labels} - {*numbers} if i is not None)
+        self.empty_rows = 0
+        for batch in self.table.batches(numbers, texts):
+            batch = self._without_empty_rows(batch)
+            values = np.full((len(numeric), len(next(iter(batch.values())))), np.nan, np.float32)
+            for line, feature in zip(values, numeric, strict=True):
+                if feature.name in places:
                     column = batch[places[feature.name]]
                     column = column if feature.blank is None else column.fill_null(feature.blank)
-                    values[feature.name] = column.cast("float32", safe=False).to_numpy(zero_copy_only=False)
-            labels = None
-            if self.label is not None:
-                written = batch[self.label].to_pandas()
-                labels = written.map({label: self.schema.spelled(label) for label in written.unique()})
+                    with np.errstate(over="ignore"):
+                        line[:] = column.to_numpy(zero_copy_only=False)
+            words = {f.name: batch[places[f.name]].to_pandas() for f in features if f.categorical}
             names = pd.DataFrame({name: batch[index].to_pandas() for name, index in named.items()})
-            yield FlowRows(pd.DataFrame(values), labels, names)
+            yield FlowRows(_frame(values.T, numeric, words), self._labels(batch), names)
+
+    def notes(self) -> list[str]:
+        """What the last `read` passed over."""
+        empty = [f"Passed over {self.empty_rows:,} empty rows in {self.name}."]
+        return self.table.notes() + empty * bool(self.empty_rows)
+
+    def _without_empty_rows(self, batch: Batch) -> Batch:
+        filled = None
+        for column in batch.values():
+            here = pc.not_equal(column, "") if pa.types.is_string(column.type) else column.is_valid()
+            filled = here if filled is None else pc.or_(filled, here)
+            if not filled.false_count:
+                return batch
+        assert filled is not None
+        self.empty_rows += filled.false_count
+        return {index: column.filter(filled) for index, column in batch.items()}
+
+    def _labels(self, batch: Batch) -> "pd.Series[str] | None":
+        if self.label is None or self._binary_label is None:
+            return None
+        written = batch[self.label]
+        if self._binary_label != self.label:
+            # The raw UNSW-NB15 files give normal rows no category, and a 0 in a second label column.
+            normal = pc.and_(pc.equal(written, ""), pc.is_in(batch[self._binary_label], pa.array(["0", "0.0"])))
+            written = pc.if_else(normal, "Normal", written)
+        distinct = written.dictionary_encode()
+        spelled = pa.array([self.schema.spelled(label) for label in distinct.dictionary.to_pylist()], pa.string())
+        return spelled.take(distinct.indices).to_pandas()  # type: ignore[no-any-return]
 
     def _require(self, features: Sequence[Feature], places: dict[str, int]) -> None:
-        missing = [f.title for f in features if f.name not in places and not f.derived]
+        missing = [f.title for f in features if f.name not in places and not (f.derived and places)]
         if missing:
             more = f" and {len(missing) - 5} more" if len(missing) > 5 else ""
             raise InputError(
@@ -135,32 +168,94 @@ def open_flow_files(path: Path, label: str | None = None) -> tuple[list[FlowFile
     return [file for file in files if file.schema is not UNKNOWN], notes
 
 
-def shared_features(files: Sequence[FlowFile], others: bool) -> list[Feature]:
-    """The features that every file has: its schema's in order, then, if asked for, all `others` by name."""
+def shared_features(files: Sequence[FlowFile], others: bool, categories: Sequence[str] = ()) -> list[Feature]:
+    """The features that every file has: its schema's in order, then, if asked for, all `others` by name.
+
+    One of the `others` is a category if `categories` names it, or if most of its cells are words.
+    """
     first = files[0]
-    features = list(first.schema.features)
-    if others:
-        features += [
-            Feature(
-                name, unit="" if first.table.holds_numbers(column) else "category", whole=True, lowest=-np.inf
-            )
-            for name, column in sorted(first.others.items(), key=lambda other: column_key(other[0]))
-        ]
-    return [feature for feature in features if all(file.column_of(feature) is not None for file in files)]
+    own = [Feature(name) for name in sorted(first.others, key=column_key)] if others else []
+    features = [f for f in first.schema.features if all(file.column_of(f) is not None for file in files)]
+    own = [f for f in own if all(file.column_of(f) is not None for file in files)]
+    asked = {column_key(name): name for name in categories}
+    if strangers := [asked[key] for key in asked.keys() - {column_key(f.name) for f in own}]:
+        raise InputError(f"--data.categories names no feature column of your own: {', '.join(strangers)}.")
+    lead: Counter[str] = Counter()
+    for file in files:
+        names = {place: f.name for f in own if (place := file.column_of(f)) is not None}
+        lead.update({names[i]: count for i, count in file.table.numbers_over_words(list(names)).items()})
+    for feature in own:
+        unit = "category" if lead[feature.name] < 0 or column_key(feature.name) in asked else ""
+        features.append(Feature(feature.name, unit=unit, whole=True, lowest=-np.inf))
+    return features
+
+
+def unshared_features(files: Sequence[FlowFile], others: bool) -> dict[str, list[str]]:
+    """For each file that lacks features which another has, their names."""
+    titles = {feature.name: feature.title for feature in files[0].schema.features}
+    held = [
+        {column_key(name): name for name in [*map(titles.__getitem__, file.known), *(file.others if others else ())]}
+        for file in files
+    ]
+    every = {key: name for names in held for key, name in names.items()}
+    lacking = {
+        file.name: [name for key, name in every.items() if key not in own]
+        for file, own in zip(files, held, strict=True)
+    }
+    return {name: absent for name, absent in lacking.items() if absent}
+
+
+def require_numbers(file: FlowFile, features: Sequence[Feature]) -> None:
+    if all(feature.categorical for feature in features):
+        raise InputError(f"{file.name} has no numeric feature column. Is it a flow table with a header?")
 
 
 def read_all(files: Sequence[FlowFile], features: Sequence[Feature]) -> FlowRows:
     """Every row of the files. They have labels if every file does."""
-    if all(feature.categorical for feature in features):
-        raise InputError(f"{files[0].name} has no numeric feature column. Is it a flow table with a header?")
-    parts = [part for file in files for part in file.read(features) if len(part.features)]
+    require_numbers(files[0], features)
+    return joined((part for file in files for part in file.read(features)), features, files[0].name)
+
+
+def joined(batches: Iterable[FlowRows], features: Sequence[Feature], name: str) -> FlowRows:
+    """Batches as one table, whose numbers lie in one array, row after row."""
+    parts = deque(part for part in batches if len(part.features))
     if not parts:
-        raise InputError(f"{files[0].name} has a header but no rows.")
+        raise InputError(f"{name} has a header but no rows.")
+    numeric = [feature for feature in features if not feature.categorical]
+    words = {
+        f.name: pd.concat([part.features[f.name] for part in parts], ignore_index=True)
+        for f in features
+        if f.categorical
+    }
     labels = [part.labels for part in parts if part.labels is not None]
-    return FlowRows(
-        pd.concat([part.features for part in parts], ignore_index=True),
-        pd.concat(labels, ignore_index=True) if len(labels) == len(parts) else None,
-    )
+    all_labels = pd.concat(labels, ignore_index=True) if len(labels) == len(parts) else None
+    ends = np.cumsum([len(part.features) for part in parts])
+    values = np.empty((ends[-1], len(numeric)), np.float32)
+
+    def place(piece: tuple[int, FlowRows]) -> None:
+        end, part = piece
+        values[end - len(part.features) : end] = part.features.iloc[:, : len(numeric)].to_numpy()
+
+    # Each batch is let go as it is copied, so that the rows are held once.
+    deque(in_threads(place, ((end, parts.popleft()) for end in ends)), maxlen=0)
+    return FlowRows(_frame(values, numeric, words), all_labels)
+
+
+def _frame(values: NDArray[np.float32], numeric: Sequence[Feature], words: dict[str, "pd.Series[str]"]) -> pd.DataFrame:
+    frame = pd.DataFrame(values, columns=[feature.name for feature in numeric], copy=False)
+    return pd.concat([frame, pd.DataFrame(words)], axis=1) if words else frame
+
+
+def _refuse_repeats(table: Table, schema: Schema) -> None:
+    """Two columns of one name leave it open which is meant, unless the data set is known to repeat one."""
+    harmless = {column_key(name.removesuffix(".1")) for name in schema.ignored}
+    first: dict[str, int] = {}
+    for index, key in enumerate(map(column_key, table.columns)):
+        if first.setdefault(key, index) != index and key not in harmless and not _IDENTIFIER.fullmatch(key):
+            raise InputError(
+                f"{table.name}: columns {first[key] + 1} and {index + 1} are both named "
+                f"{table.columns[index]!r}. Remove or rename one."
+            )
 
 
 def _name_headerless(table: Table) -> None:

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -15,13 +15,31 @@ from datamodules.base import DataSource
 from datamodules.batches import Batches, FlowBatch, take
 from datamodules.errors import InputError
 from datamodules.features.schema import Feature, Schema, column_key
-from datamodules.features.space import FeatureSpace, with_observed_floors
+from datamodules.features.space import FeatureSpace, Places, with_observed_floors
 from datamodules.flows import splits
 from datamodules.flows.classes import Classes
-from datamodules.flows.files import FlowFile, FlowRows, open_flow_files, read_all, shared_features
+from datamodules.flows.files import FlowFile, FlowRows, joined, open_flow_files, require_numbers, shared_features, unshared_features
+from datamodules.flows.meters import as_trained, in_one_unit
 
 _MOST_CATEGORIES = 256
 _EVALUATION_BATCH = 4096
+
+
+@dataclass
+class _Labelled:
+    """A table's rows, with what the split needs to know of each.
+
+    Attributes:
+        labels: Each row's number in `names`: the classes, then the labels that are none of them.
+        prints: The coarse hash of each row's features.
+        order: The places of the rows that are kept, sorted by hash, so that the files' order has no effect.
+    """
+
+    features: pd.DataFrame
+    labels: NDArray[np.int64]
+    names: list[str]
+    prints: splits.Fingerprints
+    order: Places
 
 
 class FlowData(DataSource):
@@ -49,6 +67,9 @@ class FlowData(DataSource):
     """The family that the files must be of. With none, columns that no schema knows are features too."""
     groups: ClassVar[dict[str, str]] = {}
     """The pattern of the labels in each attack class. With none, every label is a class."""
+
+    categories: Sequence[str] = ()
+    """Columns of a user's own that are categories, whatever they hold."""
 
     space: FeatureSpace
     classes: list[str]
@@ -85,61 +106,65 @@ class FlowData(DataSource):
         if stage == "predict" or self.parts:
             return
         fitting = self._digest is None
-        schema, features, rows = self.read(None if fitting else self.space.features)
-        assert rows.labels is not None
+        schema, features, table = self.read(None if fitting else self.space.features)
         if fitting:
-            features = self._usable(features, rows.features)
-        clock = schema.clock if fitting else self.space.clock
-        keep = np.ones(len(rows.features), bool)
-        # A column that a trained model can compute from the others may be absent.
-        given = [f for f in features if fitting or rows.features[f.name].notna().any() or not f.derived]
-        self._drop(keep, splits.unusable(rows.features, given, clock), "with infinite or missing values")
-        self._drop(keep, (rows.labels == "").to_numpy(), "without a label")
-        if fitting:
-            self.classes = self.labelling.found_in(rows.labels[keep])
-        labels, names = self.labelling.numbered(rows.labels, self.classes)
-        pairs = splits.with_labels(splits.fingerprints(rows.features, features), labels)
-        prints = splits.fingerprints(rows.features, features, coarse=True)
-        if not self.published:
-            self._drop(keep, splits.copies(np.where(keep, pairs, 0)), "that are copies of another")
-
-        digest = int(pairs[keep].sum() >> np.uint64(1))
+            features = self._usable(features, table.features)
+        rows, digest = self._cleaned(table, features, schema.clock if fitting else self.space.clock)
         self.other_data = not fitting and digest != self._digest
         if self.other_data and stage == "fit":
             raise InputError(
                 f"The rows in {self.path} are not those that this run began with. Use a new --run."
             )
         if self.other_data:
-            self._drop(keep, np.isin(prints, self._seen), "that the model trained or was chosen on")
-        # Sorting by hash makes the result the same in whatever order the files hold the rows.
-        order = np.flatnonzero(keep)[pairs[keep].argsort(kind="stable")]
-        classed, unclassed = (
-            order[labels[order] < len(self.classes)],
-            order[labels[order] >= len(self.classes)],
-        )
-        part = self._split(prints[classed], labels[classed])
+            seen = splits.among(rows.prints[rows.order], self._seen)
+            rows.order = self._without(rows.order, seen, "that the model trained or was chosen on")
+        classed = rows.order[rows.labels[rows.order] < len(self.classes)]
+        part = self._split(rows.prints[classed], rows.labels[classed])
         if fitting:
             self._digest = digest
-            self._seen = np.unique(prints[classed[(part == splits.TRAIN) | (part == splits.VAL)]])
-            self.space = FeatureSpace.fit(
-                schema.name, features, rows.features.iloc[classed[part == splits.TRAIN]], clock
-            )
+            self._seen = splits.distinct(rows.prints[classed[(part == splits.TRAIN) | (part == splits.VAL)]])
+            training = classed[part == splits.TRAIN]
+            self.space = FeatureSpace.fit(schema.name, features, rows.features, schema.clock, training)
+        self._encode(rows, classed, part)
+
+    def _cleaned(self, table: FlowRows, features: Sequence[Feature], clock: str | None) -> tuple[_Labelled, int]:
+        """The usable, labelled and distinct rows, and a digest of them."""
+        assert table.labels is not None
+        order = np.arange(len(table.features))
+        order = self._without(
+            order, splits.unusable(table.features, features, clock), "with infinite or missing values"
+        )
+        order = self._without(order, (table.labels == "").to_numpy()[order], "without a label")
+        if self._digest is None:
+            self.classes = self.labelling.found_in(table.labels.iloc[order])
+        labels, names = self.labelling.numbered(table.labels, self.classes)
+        pairs = splits.with_labels(splits.fingerprints(table.features, features), labels)
+        order = order[pairs[order].argsort()]  # rows that tie are copies, so any order of them will do
+        if not self.published:
+            ordered = pairs[order]
+            copies = np.concatenate([[False], ordered[1:] == ordered[:-1]])
+            order = self._without(order, copies, "that are copies of another")
+        prints = splits.fingerprints(table.features, features, coarse=True)
+        return _Labelled(table.features, labels, names, prints, order), int(pairs[order].sum() >> np.uint64(1))
+
+    def _encode(self, rows: _Labelled, classed: Places, part: NDArray[np.int8]) -> None:
         for index, name in enumerate(("train", "val", "test", "surrogate")):
             chosen = classed[part == index]
             self.parts[name] = FlowBatch(
-                self.space.encode(rows.features.iloc[chosen]), torch.from_numpy(labels[chosen])
+                self.space.encode(rows.features, chosen), torch.from_numpy(rows.labels[chosen])
             )
         if not self.published:
             self._drop_lookalikes()
-        for label in np.unique(labels[unclassed]):
-            chosen = unclassed[labels[unclassed] == label]
-            self.unseen[names[label]] = self.space.encode(rows.features.iloc[chosen])
+        unclassed = rows.order[rows.labels[rows.order] >= len(self.classes)]
+        for label in np.unique(rows.labels[unclassed]):
+            chosen = unclassed[rows.labels[unclassed] == label]
+            self.unseen[rows.names[label]] = self.space.encode(rows.features, chosen)
         if self.unseen:
             counts = ", ".join(f"{name} {len(found):,}" for name, found in self.unseen.items())
             self.notes.append(f"Labels outside the classes, used only to see if they are flagged: {counts}.")
 
     def read(self, features: Sequence[Feature] | None) -> tuple[Schema, Sequence[Feature], FlowRows]:
-        """The labelled rows, with the given features or else with all that the files offer."""
+        """The labelled rows, with the fitted space's features or else with all that the files offer."""
         files = self.open_files()
         for file in files:
             if file.label is None:
@@ -147,9 +172,11 @@ class FlowData(DataSource):
                 raise InputError(f"{file.name} has no {wanted}. Name the right one with --data.label.")
         if features is None:
             features = self._offered(files)
-        rows = read_all(files, features)
-        if empty := sum(file.empty_rows for file in files):
-            self.notes.append(f"Dropped {empty:,} empty rows.")
+            batches = in_one_unit(files, features)
+        else:
+            batches = (rows for file in files for rows in as_trained(file, self.space, self.notes))
+        rows = joined(batches, features, files[0].name)
+        self.notes += [note for file in files for note in file.notes()]
         return files[0].schema, features, rows
 
     def open_files(self) -> list[FlowFile]:
@@ -170,16 +197,25 @@ class FlowData(DataSource):
         return self.path
 
     def _offered(self, files: Sequence[FlowFile]) -> list[Feature]:
-        shared = shared_features(files, others=self.schema is None)
+        own = self.schema is None
+        shared = shared_features(files, own, self.categories)
         features = [feature for feature in shared if self.published or not feature.leaks]
-        used = {id(file): {file.column_of(feature) for feature in features} | {file.label} for file in files}
-        unused = {
-            name for file in files for i, name in enumerate(file.table.columns) if i not in used[id(file)]
-        }
-        if unused := unused - {feature.title for feature in features} - {""}:
+        unshared = unshared_features(files, own)
+        self.notes += [
+            f"{name} lacks {', '.join(absent)}, so no file's are used. To train on them, leave that file out."
+            for name, absent in unshared.items()
+        ]
+        require_numbers(files[0], features)
+        named = {column_key(name) for absent in unshared.values() for name in absent}
+        unused = set()
+        for file in files:
+            used = {file.label, *map(file.column_of, features)}
+            unused |= {name for i, name in enumerate(file.table.columns) if i not in used}
+        unused -= {"", *(feature.title for feature in features)}
+        if listed := ", ".join(sorted(name for name in unused if column_key(name) not in named)):
             self.notes.append(
                 "Columns left out, as they identify a flow, give its label away, repeat another, or are not "
-                f"features in every file: {', '.join(sorted(unused))}."
+                f"among the data set's features: {listed}."
             )
         return features
 
@@ -192,7 +228,7 @@ class FlowData(DataSource):
                 self.notes.append(
                     f"Left out {feature.title!r}: text with over {_MOST_CATEGORIES} different values."
                 )
-            elif not feature.categorical and rows[feature.name].isna().all():
+            elif not feature.categorical and _is_empty(rows[feature.name]):
                 self.notes.append(f"Left out {feature.title!r}: it is empty.")
             elif not feature.categorical and column_key(feature.title) in movable:
                 del movable[column_key(feature.title)]
@@ -201,21 +237,23 @@ class FlowData(DataSource):
                 usable.append(feature)
         if movable:
             raise InputError(f"--data.movable names no numeric feature: {', '.join(movable.values())}.")
+        if all(feature.categorical for feature in usable):
+            raise InputError(f"No numeric feature of {self.path} is left. {' '.join(self.notes)}")
         return usable
 
-    def _drop(self, keep: NDArray[np.bool_], unwanted: NDArray[np.bool_], reason: str) -> None:
-        if count := int((keep & unwanted).sum()):
+    def _without(self, order: Places, unwanted: NDArray[np.bool_], reason: str) -> Places:
+        if count := int(unwanted.sum()):
             self.notes.append(f"Dropped {count:,} rows {reason}.")
-            keep &= ~unwanted
-        if not keep.any():
+        if count == len(order):
             raise InputError(f"No row of {self.path} is left. {' '.join(self.notes)}")
+        return order[~unwanted]
 
     def _drop_lookalikes(self) -> None:
         """Drop the rare held-out row that only becomes another split's once it is scaled and rounded."""
         earlier, dropped = splits.encoded_hashes(self.parts["train"].features.numpy()), 0
         for name in ("val", "test"):
             hashes = splits.encoded_hashes(self.parts[name].features.numpy())
-            repeated = pd.Series(hashes).isin(earlier).to_numpy()
+            repeated = splits.among(hashes, earlier)
             if repeated.any():
                 self.parts[name] = take(self.parts[name], torch.from_numpy(~repeated))
             earlier, dropped = np.concatenate([earlier, hashes]), dropped + int(repeated.sum())
@@ -241,7 +279,7 @@ class FlowData(DataSource):
         else:
             part = splits.stratified_parts(prints, labels, (0.7, 0.1, 0.2), self.split_seed)
         for label, name in enumerate(self.classes):
-            if not {splits.TRAIN, splits.VAL, splits.TEST} <= set(np.unique(part[labels == label])):
+            if not {splits.TRAIN, splits.VAL, splits.TEST} <= set(np.bincount(part[labels == label]).nonzero()[0]):
                 raise InputError(
                     f"Class {name!r} has {(labels == label).sum()} distinct rows, too few for training, "
                     "validation and test to have one each. Add rows of it, or remove it."
@@ -284,8 +322,11 @@ class FlowData(DataSource):
         self.notes += notes
         names = list(dict.fromkeys(name for file in files for name in file.identifiers))
         for file in files:
-            for rows in file.read(self.space.features, identifiers=True):
+            for rows in as_trained(file, self.space, self.notes, identifiers=True):
                 identifiers = rows.identifiers.reindex(index=rows.features.index, columns=names)
                 yield FlowRows(rows.features, None, identifiers)
-            if file.empty_rows:
-                self.notes.append(f"Passed over {file.empty_rows:,} empty rows in {file.name}.")
+            self.notes += file.notes()
+
+
+def _is_empty(column: "pd.Series[float]") -> bool:
+    return bool(column.iloc[:100].isna().all() and column.isna().all())  # the first rows mostly settle it

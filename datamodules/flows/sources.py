@@ -16,7 +16,15 @@ from datamodules.tables import open_bytes
 
 
 class Flows(FlowData):
-    """A labelled flow table of your own. Every label is a class, and every other column a feature."""
+    """A labelled flow table of your own. Every label is a class, and every other column a feature.
+
+    Args:
+        categories: Columns whose values are names or codes, even where they look like numbers.
+    """
+
+    def __init__(self, categories: list[str] | None = None, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.categories = categories or []
 
     def where_to_find(self) -> str:
         return "Name a CSV or Parquet table with a row for each flow and a label column, or a folder of them."
@@ -30,7 +38,7 @@ class CICIDS2017(FlowData):
         "DoS": r"D?DoS(?!.*Attempted).*",
         "PortScan": r"Port ?Scan(ning)?",
         "BruteForce": r"(FTP|SSH)-(Patator|BruteForce)|Brute ?Force",
-        "WebAttack": r"Web ?Attack(?!.*Attempted).*",
+        "WebAttack": r"Web ?Attack(?!.*Attempted).*|Brute Force -(Web|XSS)|SQL Injection",
     }
 
     def where_to_find(self) -> str:

@@ -8,19 +8,21 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from datamodules.features.schema import Feature
+from datamodules.threads import in_threads, slices
 
 TRAIN, VAL, TEST, SURROGATE = range(4)
 Fingerprints = NDArray[np.uint64]
 
+_CHUNK = 1024  # rows whose working copies stay in the processor's cache
+
 
 def unusable(rows: pd.DataFrame, features: Sequence[Feature], clock: str | None) -> NDArray[np.bool_]:
     """Rows with an infinite or missing value. Some copies write -1 for the rates of a flow of no duration."""
-    bad = np.zeros(len(rows), bool)
-    for feature in features:
-        if not feature.categorical:
-            values = rows[feature.name].to_numpy()
-            bad |= ~np.isfinite(values) | ((values <= 0) if feature.name == clock else False)
-    return bad
+    names = [feature.name for feature in features if not feature.categorical]
+    values, bad = rows[names].to_numpy(np.float32), np.empty(len(rows), bool)
+    for chunk in slices(len(rows), _CHUNK):
+        bad[chunk] = ~np.isfinite(values[chunk]).all(1)
+    return bad | (values[:, names.index(clock)] <= 0) if clock in names else bad
 
 
 def fingerprints(rows: pd.DataFrame, features: Sequence[Feature], coarse: bool = False) -> Fingerprints:
@@ -28,33 +30,72 @@ def fingerprints(rows: pd.DataFrame, features: Sequence[Feature], coarse: bool =
 
     A coarse hash is shared by rows that differ only in their last digits, which scaling would round away.
     """
-    total = np.zeros(len(rows), np.uint64)
+    numeric = [feature for feature in features if not feature.categorical]
+    matrix = rows[[feature.name for feature in numeric]].to_numpy(np.float32)
+    lowest = np.array([feature.lowest for feature in numeric], np.float32)
+    salts = np.array([_salt(feature) for feature in numeric], np.uint64)
+
+    def hashed(chunk: slice) -> Fingerprints:
+        # Adding zero turns -0.0 into 0.0. Adding 1 to the size rounds as the logarithm of 1 + x does.
+        values = np.maximum(matrix[chunk], lowest)
+        values += np.float32(0)
+        bits = values.view(np.uint32)
+        if coarse:
+            values += np.copysign(np.float32(1), values)
+            bits += np.uint32(128)
+            bits >>= np.uint32(8)
+        return np.asarray(mixed(bits | salts).sum(1))
+
+    total = np.concatenate([np.empty(0, np.uint64), *in_threads(hashed, slices(len(rows), _CHUNK))])
     for feature in features:
         if feature.categorical:
             codes, words = pd.factorize(rows[feature.name])
-            bits = np.array([zlib.crc32(word.encode()) for word in words], np.uint32)[codes]
-        else:
-            values = rows[feature.name].to_numpy(np.float32).clip(feature.lowest)
-            # Adding zero turns -0.0 into 0.0. Adding 1 to the size rounds as the logarithm of 1 + x does.
-            bits = (values + (np.copysign(1, values + 0) if coarse else np.float32(0))).view(np.uint32)
-            bits = (bits + np.uint32(128)) >> np.uint32(8) if coarse else bits
-        total += mixed(bits.astype(np.uint64) | np.uint64(zlib.crc32(feature.name.encode()) << 32))
+            total += mixed(np.array([zlib.crc32(w.encode()) | _salt(feature) for w in words], np.uint64))[codes]
     return total
+
+
+def _salt(feature: Feature) -> int:
+    return zlib.crc32(feature.name.encode()) << 32
 
 
 def encoded_hashes(rows: NDArray[np.float32]) -> Fingerprints:
     """A hash of each model row's bytes."""
     odd = mixed(np.arange(1, rows.shape[1] + 1, dtype=np.uint64)) | np.uint64(1)
-    return np.concatenate(
-        [part.view(np.uint32) @ odd for part in np.array_split(rows, 1 + len(rows) // 4096)]
-    )
+    parts = in_threads(lambda chunk: rows[chunk].view(np.uint32) @ odd, slices(len(rows), _CHUNK))
+    return np.concatenate([np.empty(0, np.uint64), *parts])
 
 
 def mixed(values: Fingerprints) -> Fingerprints:
     """The SplitMix64 finaliser: every input bit moves every output bit."""
-    values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return values ^ (values >> np.uint64(31))
+    result, shifted = values >> np.uint64(30), np.empty_like(values)
+    result ^= values
+    for factor, shift in ((0xBF58476D1CE4E5B9, 27), (0x94D049BB133111EB, 31)):
+        result *= np.uint64(factor)
+        result ^= np.right_shift(result, np.uint64(shift), out=shifted)
+    return result
+
+
+def among(hashes: Fingerprints, others: Fingerprints) -> NDArray[np.bool_]:
+    """Which hashes are also in `others`."""
+    if not len(others):
+        return np.zeros(len(hashes), bool)
+    known = np.sort(others)
+    order, found = hashes.argsort(), np.empty(len(hashes), bool)
+    wanted = hashes[order]
+    found[order] = known[known.searchsorted(wanted).clip(max=len(known) - 1)] == wanted
+    return found
+
+
+def repeated(hashes: Fingerprints) -> Fingerprints:
+    """The hashes that occur more than once."""
+    ordered = np.sort(hashes)
+    return np.asarray(ordered[1:][ordered[1:] == ordered[:-1]])
+
+
+def distinct(hashes: Fingerprints) -> Fingerprints:
+    """Each hash once, in order. Sorting is several times as fast as `np.unique`, which hashes them again."""
+    ordered = np.sort(hashes)
+    return np.concatenate([ordered[:1], ordered[1:][ordered[1:] != ordered[:-1]]])
 
 
 def with_labels(prints: Fingerprints, labels: NDArray[np.integer]) -> Fingerprints:
@@ -69,8 +110,9 @@ def copies(hashes: Fingerprints) -> NDArray[np.bool_]:
 
 def conflicting(prints: Fingerprints, labels: NDArray[np.integer]) -> NDArray[np.bool_]:
     """Rows whose features also occur under another label."""
-    distinct = prints[~copies(with_labels(prints, labels))]
-    return pd.Series(prints).isin(distinct[copies(distinct)]).to_numpy()
+    in_each_class = [distinct(prints[labels == label]) for label in np.flatnonzero(np.bincount(labels))]
+    shared = repeated(np.concatenate([np.empty(0, np.uint64), *in_each_class]))
+    return pd.Series(prints).isin(shared).to_numpy()
 
 
 def stratified_parts(
@@ -85,7 +127,7 @@ def stratified_parts(
     stratum = np.full(len(keys), len(rarity))
     np.minimum.at(stratum, group_of, rarity[labels])
     parts = np.empty(len(keys), np.int8)
-    for rank in np.unique(stratum):
+    for rank in np.flatnonzero(np.bincount(stratum)):
         members = np.flatnonzero(stratum == rank)
         sizes = [max(1, round(share * len(members))) if share else 0 for share in shares]
         sizes[TRAIN] = max(1, len(members) - sum(sizes[1:]))

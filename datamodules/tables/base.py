@@ -1,0 +1,48 @@
+"""What every kind of table offers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+
+import pyarrow as pa
+
+from datamodules.errors import InputError
+from datamodules.tables.cells import as_numbers
+
+MOST_COLUMNS = 4096
+
+Batch = dict[int, pa.Array]
+
+
+class Table(ABC):
+    """One table. Columns are addressed by their place in `columns`, since names can repeat.
+
+    Attributes:
+        mark: The decimal mark of numbers that are written as text, where the first rows show it.
+        repeated_headers: How many copies of the header the last `batches` passed over.
+    """
+
+    mark: str | None = None
+    repeated_headers = 0
+
+    def __init__(self, name: str, columns: Sequence[str]) -> None:
+        if len(columns) > MOST_COLUMNS:
+            raise InputError(f"{name} has {len(columns):,} columns, and the limit is {MOST_COLUMNS:,}.")
+        self.name, self.columns = name, [column.strip() for column in columns]
+
+    @abstractmethod
+    def batches(self, numbers: Sequence[int], texts: Sequence[int]) -> Iterator[Batch]:
+        """The chosen columns, as float64 (null where empty) and as text."""
+
+    def numbers_over_words(self, columns: Sequence[int]) -> dict[int, int]:
+        """For each column, how many more of all its cells are numbers than are words."""
+        lead = dict.fromkeys(columns, 0)
+        for batch in self.batches([], columns) if columns else ():
+            for column, cells in batch.items():
+                numbers, words = as_numbers(cells, self.mark or ".")
+                lead[column] += len(numbers) - numbers.null_count - words.true_count
+        return lead
+
+    def notes(self) -> list[str]:
+        """What the last `batches` passed over."""
+        count = self.repeated_headers
+        return [f"Passed over {count:,} repeats of the header in {self.name}."] if count else []

@@ -1,0 +1,236 @@
+"""Delimited text, as meters, pandas and spreadsheets write it.
+
+A file is cut into blocks of whole rows, which pyarrow parses side by side. A block that it cannot take as it
+stands is read again row by row, which either makes sense of it or names the line at fault.
+"""
+
+import csv
+import io
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+from itertools import chain, islice
+from typing import IO, NamedTuple
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from datamodules.errors import InputError
+from datamodules.tables.base import Batch, Table
+from datamodules.tables.cells import MISSING, as_numbers, decimal_mark, not_a_number
+from datamodules.tables.streams import naming_damage
+from datamodules.threads import in_threads
+
+BLOCK_BYTES = 1 << 22
+LONGEST_LINE = 1 << 20
+"""Bytes. A row of CICIDS-2017 has about 300."""
+
+_SAMPLE_ROWS = 200
+_DELIMITERS = ",;\t|"
+
+
+class _Block(NamedTuple):
+    offset: int
+    data: bytes
+
+
+class _Row(NamedTuple):
+    line: int  # counted from 0 in its block
+    cells: list[str]
+
+
+class CsvTable(Table):
+    """Delimited text with a header, perhaps under a title."""
+
+    def __init__(self, name: str, opener: Callable[[], IO[bytes]]) -> None:
+        self.name, self._open = name, opener
+        with naming_damage(name), opener() as stream:
+            start = stream.read(LONGEST_LINE)
+        if b"\0" in start[:4096]:
+            raise InputError(f"{name} is not a table in UTF-8 text. From a spreadsheet, save it as CSV UTF-8.")
+        lines = start.splitlines(keepends=True)[: -1 if len(start) == LONGEST_LINE else None]
+        if start and not lines:
+            raise self._too_long(0)
+        with naming_damage(name):
+            self._delimiter, sample = _delimited(lines)
+        if not sample:
+            raise InputError(f"{name} is empty.")
+        place = self._title_rows = _header_place(sample)
+        header, body = sample[place], sample[place + 1 :]
+        super().__init__(name, header.cells)
+        self._header = list(self.columns)
+        self._header_offset = sum(map(len, lines[: header.line]))
+        header_lines = 1 + sum(cell.count("\n") for cell in header.cells)
+        self._body_offset = sum(map(len, lines[: header.line + header_lines]))
+        self.mark = decimal_mark(chain.from_iterable(row.cells for row in body))
+
+    def name_columns(self, names: Sequence[str]) -> None:
+        """Give names to a file that has no header, so that its first line is a row."""
+        self.columns, self._header, self._body_offset = list(names), list(names), self._header_offset
+
+    def batches(self, numbers: Sequence[int], texts: Sequence[int]) -> Iterator[Batch]:
+        self.repeated_headers = 0
+        with naming_damage(self.name):
+            for batch, repeats in in_threads(partial(self._parsed, numbers, texts), self._blocks()):
+                self.repeated_headers += repeats
+                yield batch
+
+    def notes(self) -> list[str]:
+        title = [f"Passed over {self._title_rows} lines above the header of {self.name}."]
+        return title * bool(self._title_rows) + super().notes()
+
+    def _blocks(self) -> Iterator[_Block]:
+        offset, rest = self._body_offset, b""
+        with self._open() as stream:
+            stream.read(offset)
+            while piece := stream.read(BLOCK_BYTES):
+                data = rest + piece
+                end = _end_of_rows(data)
+                if (place := _long_line(data)) is not None:
+                    raise self._too_long(offset + place)
+                if end:
+                    yield _Block(offset, data[:end])
+                offset, rest = offset + end, data[end:]
+        if rest:
+            yield _Block(offset, rest)
+
+    def _parsed(self, numbers: Sequence[int], texts: Sequence[int], block: _Block) -> tuple[Batch, int]:
+        """A block's columns, and how many repeats of the header it held."""
+        with suppress(pa.ArrowInvalid):
+            batch = self._at_once(numbers, texts, block.data)
+            if not (texts and all(pc.equal(batch[i], self._header[i]).true_count for i in texts)):
+                return batch, 0
+        return self._row_by_row(numbers, texts, block)
+
+    def _at_once(self, numbers: Sequence[int], texts: Sequence[int], data: bytes) -> Batch:
+        types = {str(i): pa.float64() for i in numbers} | {str(i): pa.binary() for i in texts}
+        names = [str(i) for i in range(len(self.columns))]
+        table = pyarrow.csv.read_csv(
+            pa.BufferReader(data),
+            pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=len(data) + 1),
+            pyarrow.csv.ParseOptions(delimiter=self._delimiter, newlines_in_values=b'"' in data),
+            pyarrow.csv.ConvertOptions(
+                column_types=types,
+                include_columns=list(types),
+                null_values=[" ", *MISSING],
+                decimal_point=self.mark or ".",
+            ),
+        )
+        columns = {
+            int(name): column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+            for name, column in zip(types, table.columns, strict=True)
+        }
+        return columns | {i: _decoded(columns[i]) for i in texts}
+
+    def _row_by_row(self, numbers: Sequence[int], texts: Sequence[int], block: _Block) -> tuple[Batch, int]:
+        width, rows, repeats = len(self.columns), [], 0
+        header = [cell.casefold() for cell in self._header]
+        for line, cells in _rows(block.data, self._delimiter):
+            if cells[-1].strip().casefold() in (header[-1], "") and header == [
+                cell.strip().casefold() for cell in cells[:width]
+            ]:
+                repeats += 1
+            elif len(cells) == width or not "".join(cells[width:] if len(cells) > width else cells).strip():
+                rows.append(_Row(line, (cells + [""] * (width - len(cells)))[:width]))
+            else:
+                raise InputError(
+                    f"{self._place(block.offset, line)}: the row has {len(cells)} cells, and the header "
+                    f"{width}. Mend or remove that line."
+                )
+        columns = list(zip(*(row.cells for row in rows), strict=True)) or [()] * width
+        batch = {i: pc.utf8_trim_whitespace(pa.array(columns[i], pa.string())) for i in texts}
+        mark = self.mark or decimal_mark(chain.from_iterable(columns[i] for i in numbers))
+        for i in numbers:
+            batch[i], words = as_numbers(pa.array(columns[i], pa.string()), mark)
+            if words.true_count:
+                line, cells = rows[words.index(True).as_py()]
+                raise InputError(not_a_number(self._place(block.offset, line), self.columns[i], cells[i]))
+        return batch, repeats
+
+    def _place(self, offset: int, later: int = 0) -> str:
+        """Name a line. Lines are counted only now, which spares every sound file the work."""
+        feeds = returns = 0
+        with self._open() as stream:
+            while offset and (piece := stream.read(min(offset, BLOCK_BYTES))):
+                feeds, returns = feeds + piece.count(b"\n"), returns + piece.count(b"\r")
+                offset -= len(piece)
+        return f"{self.name}, line {(feeds or returns) + later + 1:,}"
+
+    def _too_long(self, offset: int) -> InputError:
+        return InputError(f"{self._place(offset)} is over the limit of {LONGEST_LINE:,} bytes. Is this a table?")
+
+
+def _rows(data: bytes, delimiter: str) -> Iterator[_Row]:
+    """The rows that are not blank lines."""
+    # Joining files leaves their byte-order marks in the middle.
+    text = data.decode(errors="replace").replace("\ufeff", "")
+    reader, line = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter), 0
+    for cells in reader:
+        if len(cells) > 1 or "".join(cells).strip():
+            yield _Row(line, cells)
+        line = reader.line_num
+
+
+def _delimited(lines: list[bytes]) -> tuple[str, list[_Row]]:
+    """The delimiter that gives the most rows one width, and the first rows that hold anything."""
+    start, samples = b"".join(lines), {}
+    for delimiter in _DELIMITERS:
+        with suppress(csv.Error):
+            filled = (row for row in _rows(start, delimiter) if "".join(row.cells).strip())
+            samples[delimiter] = list(islice(filled, _SAMPLE_ROWS))
+    if not samples:
+        raise csv.Error("a cell is too long, or a quotation mark is never closed.")
+
+    def evenness(delimiter: str) -> tuple[int, int]:
+        widths = Counter(len(row.cells) for row in samples[delimiter] if len(row.cells) > 1)
+        return max(((count, width) for width, count in widths.items()), default=(0, 0))
+
+    best = max(samples, key=evenness)
+    return best, samples[best]
+
+
+def _header_place(sample: list[_Row]) -> int:
+    """The first row that spans the table. A title does not, even if a spreadsheet has padded it."""
+    filled = [[place for place, cell in enumerate(row.cells) if cell.strip()] for row in sample]
+    width = Counter(places[-1] + 1 for places in reversed(filled)).most_common(1)[0][0]
+    usual = sorted(map(len, filled))[len(filled) // 2]
+    spanning = (
+        place
+        for place, places in enumerate(filled)
+        # A long row that is too short is a faulty header, which must not pass for a title.
+        if 2 * len(places) > usual and (places[-1] + 1 >= width or len(places) > 4)
+    )
+    return next(spanning, 0)
+
+
+def _end_of_rows(data: bytes) -> int:
+    """Where the last whole row ends: after the last line break outside quotes."""
+    newline = b"\n" if b"\n" in data else b"\r"
+    end = last = data.rfind(newline) + 1
+    quotes = data.count(b'"', 0, end) if b'"' in data else 0
+    while quotes % 2 and end and last - end < LONGEST_LINE:
+        before = data.rfind(newline, 0, end - 1) + 1
+        quotes, end = quotes - data.count(b'"', before, end), before
+    # A mark that stays open for so long is a stray one within a cell.
+    return last if quotes % 2 else end
+
+
+def _long_line(data: bytes) -> int | None:
+    """Where the first line over the limit starts."""
+    start = 0
+    while len(data) - start > LONGEST_LINE:
+        window = start, start + LONGEST_LINE + 1
+        if not (end := data.rfind(b"\n", *window) + 1 or data.rfind(b"\r", *window) + 1):
+            return start
+        start = end
+    return None
+
+
+def _decoded(column: pa.Array) -> pa.Array:
+    with suppress(pa.ArrowInvalid):
+        return pc.utf8_trim_whitespace(column.cast(pa.string()))
+    distinct = column.dictionary_encode()
+    words = [word.decode(errors="replace").strip() for word in distinct.dictionary.to_pylist()]
+    return pa.array(words, pa.string()).take(distinct.indices)
