@@ -67,5 +67,5 @@ def describe_flows(path: Path, label: str | None) -> dict[str, Any]:
         "copies": int(splits.copies(splits.with_labels(prints, labels[usable])).sum()),
         "rows_with_conflicting_labels": int(splits.conflicting(prints, labels[usable]).sum()),
         "labels": {} if rows.labels is None else rows.labels.value_counts().to_dict(),
-        "notes": notes,
+        "notes": notes + [note for file in files for note in file.table.notes()],
     }

@@ -11,10 +11,9 @@ from typing import Any
 
 import torch
 import yaml
-from filelock import FileLock, Timeout
 
 from datamodules.errors import InputError
-from experiments.files import read_json, write_json, write_text
+from experiments.files import locking, read_json, write_json, write_text
 from lightning_modules.method import FORMAT
 
 
@@ -57,25 +56,21 @@ class Run:
                 else "is not a run folder"
             )
             raise InputError(f"{self.folder} {started}.")
-        record: dict[str, Any] = read_json(self.folder / "run.json")
-        check_format(record.get("format"), self.folder)
-        return record
+        record = read_json(self.folder / "run.json")
+        check_format(record.get("format") if isinstance(record, dict) else None, self.folder)
+        if not isinstance(record.get("kind"), str):
+            raise InputError(f"{self.folder / 'run.json'} is damaged: it names no kind of run.")
+        return dict(record)
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Keep other commands from writing here. The lock ends with the process, however that ends."""
+        """Keep other commands from writing here."""
+        if self.folder.is_file():
+            raise InputError(f"{self.folder} is a file. --run needs a folder.")
         self.folder.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(self.folder / ".lock", blocking=False)
-        try:
-            lock.acquire()
-        except Timeout:
-            raise InputError(
-                f"Another command is writing {self.folder}. Wait for it, or use another --run."
-            ) from None
-        try:
+        refusal = f"Another command is writing {self.folder}. Wait for it, or use another --run."
+        with locking(self.folder / ".lock", refusal):
             yield
-        finally:
-            lock.release()
 
     def check(self, config: dict[str, Any], free: frozenset[str] = frozenset()) -> None:
         """Refuse a folder that holds anything but a run of this config. Keys in `free` may differ."""
@@ -85,11 +80,15 @@ class Run:
             return
         try:
             before = _flat(yaml.safe_load(self.config.read_bytes()))
-        except yaml.YAMLError as error:
+        except (yaml.YAMLError, RecursionError) as error:
             raise InputError(f"{self.config} is damaged: {error}") from error
+        if "" in before:
+            raise InputError(f"{self.config} is damaged: it holds no settings. Use a new --run.")
         now = _flat(config)
         # A setting that only one knows belongs to another version, or to a class whose name differs too.
         changed = [key for key in now if key in before and key not in free and before[key] != now[key]]
+        if before and now and not before.keys() & now.keys():
+            raise InputError(f"{self.folder} holds another command's run. Use a new --run.")
         if changed:
             key, flag = changed[0], changed[0].replace(".init_args", "").removesuffix(".class_path")
             raise InputError(

@@ -16,6 +16,7 @@ from datamodules.errors import InputError
 from datamodules.features.cicflowmeter import CICFLOWMETER
 from datamodules.features.schema import Feature, Schema, column_key
 from datamodules.features.unsw import UNSW_NB15
+from datamodules.packets.formats import is_capture
 from datamodules.tables import CsvTable, Table, open_tables
 from datamodules.tables.base import Batch
 from datamodules.threads import in_threads
@@ -155,6 +156,10 @@ class FlowFile:
 
 def open_flow_files(path: Path, label: str | None = None) -> tuple[list[FlowFile], list[str]]:
     """The flow tables at a path, and a note for each table there that is something else."""
+    if is_capture(path):
+        from datamodules.packets.flows import CaptureTable  # numba takes a second to load
+
+        return [FlowFile(CaptureTable(path), label)], []
     files = [FlowFile(table, label) for table in open_tables(path)]
     families = {file.schema.name for file in files} - {UNKNOWN.name}
     if len(families) > 1:

@@ -57,6 +57,7 @@ class FlowData(DataSource):
         split_seed: Chooses the split. It is apart from the run's seed, so that runs share their test rows.
 
     Attributes:
+        keeps_leaks: Whether `setup` keeps the features that give labels away.
         space: The features, their scaling and their rules.
         classes: The class names, `Benign` first.
         parts: The `train`, `val`, `test` and `surrogate` rows.
@@ -92,6 +93,7 @@ class FlowData(DataSource):
             published,
             split_seed,
         )
+        self.keeps_leaks = published
         self.labelling = Classes(self.groups, benign, every_label)
         self.parts: dict[str, FlowBatch] = {}
         self.unseen: dict[str, torch.Tensor] = {}
@@ -199,7 +201,7 @@ class FlowData(DataSource):
     def _offered(self, files: Sequence[FlowFile]) -> list[Feature]:
         own = self.schema is None
         shared = shared_features(files, own, self.categories)
-        features = [feature for feature in shared if self.published or not feature.leaks]
+        features = [feature for feature in shared if self.keeps_leaks or not feature.leaks]
         unshared = unshared_features(files, own)
         self.notes += [
             f"{name} lacks {', '.join(absent)}, so no file's are used. To train on them, leave that file out."

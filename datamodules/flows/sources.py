@@ -117,7 +117,7 @@ class SimulatedCloud(CVD):
 
     def read(self, features: Sequence[Feature] | None) -> tuple[Schema, Sequence[Feature], FlowRows]:
         if self.path is None:
-            offered = [feature for feature in CICFLOWMETER.features if self.published or not feature.leaks]
+            offered = [feature for feature in CICFLOWMETER.features if self.keeps_leaks or not feature.leaks]
             return CICFLOWMETER, features or offered, self._simulated()
         if features is None:
             raise InputError(

@@ -39,18 +39,16 @@ class CaptureTable(Table):
 
     def __init__(self, path: Path) -> None:
         self._capture = Capture(path)
-        self.name, self.columns = self._capture.name, SCHEMA.names
-        self.notes: Sequence[str] = ()
-
-    def holds_numbers(self, column: int) -> bool:
-        return bool(SCHEMA.types[column] != pa.string())
+        super().__init__(self._capture.name, SCHEMA.names)
 
     def batches(self, numbers: Sequence[int], texts: Sequence[int]) -> Iterator[dict[int, pa.Array]]:
         for batch in flow_batches(self._capture):
             yield {i: batch.column(i).cast(pa.float64(), safe=False) for i in numbers} | {
                 i: batch.column(i).cast(pa.string()) for i in texts
             }
-        self.notes = self._capture.notes
+
+    def notes(self) -> list[str]:
+        return list(self._capture.notes)
 
 
 def _batch(flows: MeteredFlows) -> pa.RecordBatch:

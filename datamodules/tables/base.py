@@ -42,6 +42,10 @@ class Table(ABC):
                 lead[column] += len(numbers) - numbers.null_count - words.true_count
         return lead
 
+    def holds_numbers(self, column: int) -> bool:
+        """Whether no more of a column's cells are words than are numbers."""
+        return self.numbers_over_words([column])[column] >= 0
+
     def notes(self) -> list[str]:
         """What the last `batches` passed over."""
         count = self.repeated_headers
