@@ -1,7 +1,11 @@
 """Write a fit's checkpoints and metrics, and load checkpoints without running any code of theirs."""
 
+import io
+import json
 import math
 import time
+import zipfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,18 +17,35 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from datamodules import all_sources
 from datamodules.errors import InputError
+from datamodules.tables.streams import check_expansion
 from experiments.files import replacing, write_csv
 from experiments.runs import Run, check_format
 from lightning_modules import all_methods
 from lightning_modules.method import SCORE, Method
+
+_ENTRIES = {
+    "method": str,
+    "seed": int,
+    "data": dict,
+    "fitted": dict,
+    "hyper_parameters": dict,
+    "state_dict": dict,
+}
 
 
 class WholeCheckpoints(TorchCheckpointIO):
     """Lightning's own writer goes through the temporary folder, from where a move need not be atomic."""
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
-        with replacing(Path(path)) as partial, partial.open("wb") as file:
-            torch.save(checkpoint, file)
+        # An epoch's last update can ruin the weights after its last loss was taken.
+        if name := _first_nan(checkpoint["state_dict"]):
+            raise InputError(
+                f"Training diverged: {name} is not a number. Try a lower learning rate, in a new --run."
+            )
+        content = io.BytesIO()  # torch's own writer hides a full disk behind a RuntimeError
+        torch.save(checkpoint, content)
+        with replacing(Path(path)) as partial:
+            partial.write_bytes(content.getbuffer())
 
 
 class Recorder(Checkpoint):
@@ -68,23 +89,8 @@ class Recorder(Checkpoint):
 
 
 def read_checkpoint(path: str | Path) -> dict[str, Any]:
-    """A checkpoint's tensors and plain values, from a file or a URL."""
-    try:
-        checkpoint = TorchCheckpointIO().load_checkpoint(
-            path, map_location=lambda storage, _: storage, weights_only=True
-        )
-    except FileNotFoundError:
-        raise InputError(f"There is no checkpoint {path}.") from None
-    except Exception as error:  # torch raises many kinds for a damaged file
-        raise InputError(
-            f"{path} is damaged, or is not a redoubt checkpoint ({type(error).__name__})."
-        ) from error
-    check_format(checkpoint.get("format") if isinstance(checkpoint, dict) else None, Path(path))
-    if checkpoint["method"] not in all_methods():
-        raise InputError(f"{path} names the model {checkpoint['method']!r}, which is not one of redoubt's.")
-    if (data := checkpoint["data"]["class_path"]) not in all_sources():
-        raise InputError(f"{path} names the data {data!r}, which is not one of redoubt's.")
-    return checkpoint
+    """A checkpoint's tensors and plain values, from a file or a URL, once they are known to make a model."""
+    return _opened(path)[0]
 
 
 def restore(checkpoint: dict[str, Any]) -> Method:
@@ -97,4 +103,71 @@ def restore(checkpoint: dict[str, Any]) -> Method:
 
 def load_model(path: str | Path) -> Method:
     """The best model of a run folder, or the one in a checkpoint."""
-    return restore(read_checkpoint(Run(Path(path)).best if Path(path).is_dir() else path))
+    return _opened(Run(Path(path)).best if Path(path).is_dir() else path)[1]
+
+
+def _opened(path: str | Path) -> tuple[dict[str, Any], Method]:
+    checkpoint = _loaded(path)
+    check_format(checkpoint.get("format") if isinstance(checkpoint, dict) else None, Path(path))
+    for key, kind in _ENTRIES.items():
+        if not isinstance(checkpoint.get(key), kind):
+            raise InputError(f"{path} is damaged: its {key!r} is missing or of the wrong kind.")
+    data = checkpoint["data"]
+    for what, name, ours in (
+        ("model", checkpoint["method"], all_methods()),
+        ("data", str(data.get("class_path")), all_sources()),
+    ):
+        if name not in ours:
+            raise InputError(f"{path} names the {what} {name[:80]!r}, which is not one of redoubt's.")
+    try:
+        _require_plain(
+            checkpoint["hyper_parameters"], {key: data[key] for key in data.keys() - {"class_path"}}
+        )
+        if name := _first_nan(checkpoint["state_dict"]):
+            raise ValueError(f"{name} is not a number")
+        all_sources()[data["class_path"]](**data["init_args"]).load_state_dict(checkpoint["fitted"])
+        return checkpoint, restore(checkpoint)
+    except Exception as error:  # whatever a constructor makes of wrong values
+        raise InputError(
+            f"{path} is damaged, or from another version of redoubt ({type(error).__name__}: {error!s:.200})."
+        ) from error
+
+
+def _loaded(path: str | Path) -> Any:
+    try:
+        if Path(path).is_file():
+            # torch stores checksums but does not look at them.
+            with zipfile.ZipFile(path) as archive:
+                check_expansion(
+                    str(path), sum(m.file_size for m in archive.infolist()), Path(path).stat().st_size
+                )
+                if archive.testzip():
+                    raise zipfile.BadZipFile
+        return TorchCheckpointIO().load_checkpoint(
+            path, map_location=lambda storage, _: storage, weights_only=True
+        )
+    except FileNotFoundError:
+        raise InputError(f"There is no checkpoint {path}.") from None
+    except (InputError, PermissionError):
+        raise
+    except Exception as error:  # torch raises many kinds for a damaged file
+        raise InputError(
+            f"{path} is damaged, or is not a redoubt checkpoint ({type(error).__name__})."
+        ) from error
+
+
+def _require_plain(*settings: dict[str, Any]) -> None:
+    """Stored settings pass through the parser and Lightning, which would import what these keys name."""
+
+    def check(pairs: list[tuple[str, Any]]) -> None:
+        for key, _ in pairs:
+            if any(word in key for word in ("class_path", "dict_kwargs", "_instantiator")):
+                raise ValueError(f"its settings hold {key!r}")
+
+    json.loads(json.dumps(settings), object_pairs_hook=check)
+
+
+def _first_nan(weights: Mapping[str, Any]) -> str:
+    return next(
+        (name for name, value in weights.items() if torch.is_tensor(value) and value.isnan().any()), ""
+    )

@@ -14,7 +14,6 @@ from filelock import FileLock, Timeout
 
 from datamodules.errors import InputError
 
-
 # A spreadsheet may start a cell at a semicolon, tab or line break too, whatever the quotes say.
 _FORMULA = r"(^|[;\t\r\n])([\s\"]*[=+\-@])"
 _STANDARD_STREAM = re.compile(r"/dev/std(out|err)|/(dev|proc/self)/fd/\d+")
@@ -41,7 +40,9 @@ def replacing(path: Path) -> Iterator[Path]:
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
                 raise
-            raise InputError(f"There is no room to write {path}. Make room, and repeat the command.") from error
+            raise InputError(
+                f"There is no room to write {path}. Make room, and repeat the command."
+            ) from error
         finally:
             partial.unlink(missing_ok=True)
             with suppress(OSError):  # Windows keeps an open file

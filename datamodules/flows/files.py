@@ -138,10 +138,14 @@ class FlowFile:
         written = batch[self.label]
         if self._binary_label != self.label:
             # The raw UNSW-NB15 files give normal rows no category, and a 0 in a second label column.
-            normal = pc.and_(pc.equal(written, ""), pc.is_in(batch[self._binary_label], pa.array(["0", "0.0"])))
+            normal = pc.and_(
+                pc.equal(written, ""), pc.is_in(batch[self._binary_label], pa.array(["0", "0.0"]))
+            )
             written = pc.if_else(normal, "Normal", written)
         distinct = written.dictionary_encode()
-        spelled = pa.array([self.schema.spelled(label) for label in distinct.dictionary.to_pylist()], pa.string())
+        spelled = pa.array(
+            [self.schema.spelled(label) for label in distinct.dictionary.to_pylist()], pa.string()
+        )
         return spelled.take(distinct.indices).to_pandas()  # type: ignore[no-any-return]
 
     def _require(self, features: Sequence[Feature], places: dict[str, int]) -> None:
@@ -199,7 +203,10 @@ def unshared_features(files: Sequence[FlowFile], others: bool) -> dict[str, list
     """For each file that lacks features which another has, their names."""
     titles = {feature.name: feature.title for feature in files[0].schema.features}
     held = [
-        {column_key(name): name for name in [*map(titles.__getitem__, file.known), *(file.others if others else ())]}
+        {
+            column_key(name): name
+            for name in [*map(titles.__getitem__, file.known), *(file.others if others else ())]
+        }
         for file in files
     ]
     every = {key: name for names in held for key, name in names.items()}
@@ -246,7 +253,9 @@ def joined(batches: Iterable[FlowRows], features: Sequence[Feature], name: str) 
     return FlowRows(_frame(values, numeric, words), all_labels)
 
 
-def _frame(values: NDArray[np.float32], numeric: Sequence[Feature], words: dict[str, "pd.Series[str]"]) -> pd.DataFrame:
+def _frame(
+    values: NDArray[np.float32], numeric: Sequence[Feature], words: dict[str, "pd.Series[str]"]
+) -> pd.DataFrame:
     frame = pd.DataFrame(values, columns=[feature.name for feature in numeric], copy=False)
     return pd.concat([frame, pd.DataFrame(words)], axis=1) if words else frame
 

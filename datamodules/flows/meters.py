@@ -54,7 +54,9 @@ def in_one_unit(files: Sequence[FlowFile], features: Sequence[Feature]) -> Itera
         for f in features
         if not f.categorical
     ]
-    rates = [f if all(parse(text).inputs <= names for text in f.follows) else replace(f, follows=()) for f in rates]
+    rates = [
+        f if all(parse(text).inputs <= names for text in f.follows) else replace(f, follows=()) for f in rates
+    ]
     seen: dict[int, str] = {}
     for file in files:
         unchecked = len(files) > 1
@@ -65,8 +67,8 @@ def in_one_unit(files: Sequence[FlowFile], features: Sequence[Feature]) -> Itera
                     seen.setdefault(power, file.name)
                 if len({*seen.values()}) > 1:
                     raise InputError(
-                        f"{' and '.join(sorted({*seen.values()}))} seem to give times in different units: their "
-                        "rates follow from their durations by different factors. Convert one, or leave it out."
+                        f"{' and '.join(sorted({*seen.values()}))} seem to give times in different units, "
+                        "judging by their rates. Convert one, or leave it out."
                     )
             yield rows
 
@@ -101,7 +103,7 @@ def _compared(file: FlowFile, features: Sequence[Feature], rows: pd.DataFrame) -
         return []
     return [
         f"Warning: {file.name} seems to come from another meter than the model's training rows, as it works "
-        f"out {', '.join(broken[:4])} differently. Verdicts may be poor: fit a model on flows from that meter."
+        f"out {', '.join(broken[:4])} differently. Verdicts may be poor: fit a model on that meter's flows."
     ]
 
 

@@ -18,7 +18,15 @@ from datamodules.features.schema import Feature, Schema, column_key
 from datamodules.features.space import FeatureSpace, Places, with_observed_floors
 from datamodules.flows import splits
 from datamodules.flows.classes import Classes
-from datamodules.flows.files import FlowFile, FlowRows, joined, open_flow_files, require_numbers, shared_features, unshared_features
+from datamodules.flows.files import (
+    FlowFile,
+    FlowRows,
+    joined,
+    open_flow_files,
+    require_numbers,
+    shared_features,
+    unshared_features,
+)
 from datamodules.flows.meters import as_trained, in_one_unit
 
 _MOST_CATEGORIES = 256
@@ -129,7 +137,9 @@ class FlowData(DataSource):
             self.space = FeatureSpace.fit(schema.name, features, rows.features, schema.clock, training)
         self._encode(rows, classed, part)
 
-    def _cleaned(self, table: FlowRows, features: Sequence[Feature], clock: str | None) -> tuple[_Labelled, int]:
+    def _cleaned(
+        self, table: FlowRows, features: Sequence[Feature], clock: str | None
+    ) -> tuple[_Labelled, int]:
         """The usable, labelled and distinct rows, and a digest of them."""
         assert table.labels is not None
         order = np.arange(len(table.features))
@@ -147,7 +157,9 @@ class FlowData(DataSource):
             copies = np.concatenate([[False], ordered[1:] == ordered[:-1]])
             order = self._without(order, copies, "that are copies of another")
         prints = splits.fingerprints(table.features, features, coarse=True)
-        return _Labelled(table.features, labels, names, prints, order), int(pairs[order].sum() >> np.uint64(1))
+        return _Labelled(table.features, labels, names, prints, order), int(
+            pairs[order].sum() >> np.uint64(1)
+        )
 
     def _encode(self, rows: _Labelled, classed: Places, part: NDArray[np.int8]) -> None:
         for index, name in enumerate(("train", "val", "test", "surrogate")):
@@ -281,7 +293,9 @@ class FlowData(DataSource):
         else:
             part = splits.stratified_parts(prints, labels, (0.7, 0.1, 0.2), self.split_seed)
         for label, name in enumerate(self.classes):
-            if not {splits.TRAIN, splits.VAL, splits.TEST} <= set(np.bincount(part[labels == label]).nonzero()[0]):
+            if not {splits.TRAIN, splits.VAL, splits.TEST} <= set(
+                np.bincount(part[labels == label]).nonzero()[0]
+            ):
                 raise InputError(
                     f"Class {name!r} has {(labels == label).sum()} distinct rows, too few for training, "
                     "validation and test to have one each. Add rows of it, or remove it."

@@ -19,11 +19,12 @@ class Flows(FlowData):
     """A labelled flow table of your own. Every label is a class, and every other column a feature.
 
     Args:
+        path: A CSV, compressed CSV or Parquet file, or a folder of them.
         categories: Columns whose values are names or codes, even where they look like numbers.
     """
 
-    def __init__(self, categories: list[str] | None = None, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
+    def __init__(self, path: str | None = None, categories: list[str] | None = None, **kwargs: Any) -> None:
+        super().__init__(path, **kwargs)
         self.categories = categories or []
 
     def where_to_find(self) -> str:

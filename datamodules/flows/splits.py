@@ -50,7 +50,9 @@ def fingerprints(rows: pd.DataFrame, features: Sequence[Feature], coarse: bool =
     for feature in features:
         if feature.categorical:
             codes, words = pd.factorize(rows[feature.name])
-            total += mixed(np.array([zlib.crc32(w.encode()) | _salt(feature) for w in words], np.uint64))[codes]
+            total += mixed(np.array([zlib.crc32(w.encode()) | _salt(feature) for w in words], np.uint64))[
+                codes
+            ]
     return total
 
 

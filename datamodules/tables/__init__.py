@@ -21,11 +21,15 @@ def open_tables(path: Path) -> list[Table]:
     if not path.exists():
         raise InputError(f"{path} does not exist.")
     if path.is_dir():
-        files = [file for file in sorted(path.rglob("*")) if file.is_file() and _is_table(file.relative_to(path))]
+        files = [
+            file for file in sorted(path.rglob("*")) if file.is_file() and _is_table(file.relative_to(path))
+        ]
     elif path.is_file():
         files = [path]
     else:
-        raise InputError(f"{path} is a pipe or a device, and a table is read more than once. Save it to a file.")
+        raise InputError(
+            f"{path} is a pipe or a device, and a table is read more than once. Save it to a file."
+        )
     tables = [table for file in files for table in _tables_in(file)]
     if not tables:
         raise InputError(f"{path} holds no CSV or Parquet file.")
@@ -49,11 +53,14 @@ def _tables_in(file: Path) -> list[Table]:
     with naming_damage(str(file)):
         archive = zipfile.ZipFile(file)
     members = sorted(
-        (member for member in archive.infolist() if _is_table(Path(member.filename))), key=lambda m: m.filename
+        (member for member in archive.infolist() if _is_table(Path(member.filename))),
+        key=lambda m: m.filename,
     )
     # zipfile reads no more of a member than the archive declares.
     check_expansion(str(file), sum(member.file_size for member in members), file.stat().st_size)
     for member in members:
         if member.flag_bits & 1 or not member.filename.lower().endswith((".csv", ".tsv")):
-            raise InputError(f"{file} holds {member.filename}, which is encrypted or not plain CSV. Unpack it.")
+            raise InputError(
+                f"{file} holds {member.filename}, which is encrypted or not plain CSV. Unpack it."
+            )
     return [CsvTable(f"{file}:{member.filename}", partial(archive.open, member)) for member in members]

@@ -47,7 +47,9 @@ def not_a_number(place: str, column: str, cell: str) -> str:
     """The message for a cell that `as_numbers` refused."""
     start = f"{place}: column {column!r} holds {cell[:40]!r}"
     if re.fullmatch(r"\s*[+-]?\d[\d.,\s']*", cell):
-        return f"{start}, whose decimal mark is unclear. Save numbers with a point and no thousands separator."
+        return (
+            f"{start}, whose decimal mark is unclear. Save numbers with a point and no thousands separator."
+        )
     return f"{start}, which is not a number. Correct the cell or empty it."
 
 

@@ -49,7 +49,9 @@ class CsvTable(Table):
         with naming_damage(name), opener() as stream:
             start = stream.read(LONGEST_LINE)
         if b"\0" in start[:4096]:
-            raise InputError(f"{name} is not a table in UTF-8 text. From a spreadsheet, save it as CSV UTF-8.")
+            raise InputError(
+                f"{name} is not a table in UTF-8 text. From a spreadsheet, save it as CSV UTF-8."
+            )
         lines = start.splitlines(keepends=True)[: -1 if len(start) == LONGEST_LINE else None]
         if start and not lines:
             raise self._too_long(0)
@@ -159,7 +161,9 @@ class CsvTable(Table):
         return f"{self.name}, line {(feeds or returns) + later + 1:,}"
 
     def _too_long(self, offset: int) -> InputError:
-        return InputError(f"{self._place(offset)} is over the limit of {LONGEST_LINE:,} bytes. Is this a table?")
+        return InputError(
+            f"{self._place(offset)} is over the limit of {LONGEST_LINE:,} bytes. Is this a table?"
+        )
 
 
 def _rows(data: bytes, delimiter: str) -> Iterator[_Row]:
