@@ -113,7 +113,9 @@ def test_the_raw_unsw_form_is_read_without_a_header(tmp_path):
     table = table.assign(
         srcip="10.0.0.1", sport="0x000b", proto="tcp", state="FIN", service="-", ct_ftp_cmd=" "
     )
-    table.assign(attack_cat=["", " Fuzzers "] * 30).to_csv(tmp_path / "a.csv", index=False, header=False)
+    table.assign(attack_cat=["", " Fuzzers "] * 30, Label=[0, 1] * 30).to_csv(
+        tmp_path / "a.csv", index=False, header=False
+    )
     data = fitted(UNSWNB15, tmp_path / "a.csv")
     assert (data.classes, sum(data.describe()["rows"].values())) == (["Benign", "Fuzzers"], 60)
     assert not {"sttl", "dttl", "ct_state_ttl"} & set(data.space.names)
