@@ -9,7 +9,8 @@ FOLDER = Path(__file__).parent
 
 def names() -> list[str]:
     """Every shipped config, such as `published/gtcsat`."""
-    return sorted(path.relative_to(FOLDER).with_suffix("").as_posix() for path in FOLDER.rglob("*.yaml"))
+    paths = (path for path in FOLDER.rglob("*.yaml") if path.parent.name != "wandb")  # those are W&B's own
+    return sorted(path.relative_to(FOLDER).with_suffix("").as_posix() for path in paths)
 
 
 def locate(name: str) -> Path:

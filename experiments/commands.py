@@ -3,172 +3,95 @@
 import hashlib
 import json
 import logging
+import re
 import sys
 import warnings
 from collections import Counter
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict
-from itertools import pairwise
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 import torch
-import yaml
 from lightning import Callback, LightningModule, Trainer
-from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.fabric.utilities.warnings import PossibleUserWarning
-from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.cli import LightningCLI
 
 from attacks.evaluation import AttackPlan
-from datamodules import all_sources
 from datamodules.base import DataSource
 from datamodules.errors import InputError
-from experiments.arguments import OneLineErrors, peek, with_shipped_configs
-from experiments.checkpoints import Recorder, WholeCheckpoints, read_checkpoint, restore
+from experiments.arguments import call, peek
+from experiments.checkpoints import Recorder, WholeCheckpoints, read_checkpoint
 from experiments.console import remark, show_results, show_table
 from experiments.files import CsvWriter, csv_writer, refuse_overwriting, write_json
+from experiments.report import write_report
 from experiments.runs import Run, hardware
-from lightning_modules import all_methods
+from experiments.settings import ParsedCommand
+from experiments.tracking import Tracker
 from lightning_modules.flow_detector import FlowDetector
-from lightning_modules.method import FORMAT, Method
+from lightning_modules.method import FORMAT
 
-_TRAINER_DEFAULTS = {
-    "devices": 1,
-    "logger": False,
-    "enable_model_summary": False,
-    "num_sanity_val_steps": 0,
-    "inference_mode": False,
-    "use_distributed_sampler": False,
-}
 # A stopped run may carry on elsewhere.
 _FREE_ON_RESUME = frozenset(
-    {"trainer.accelerator", "trainer.enable_progress_bar", "model.init_args.cuda_graphs"}
+    {"threads", "trainer.accelerator", "trainer.enable_progress_bar", "model.init_args.cuda_graphs"}
 )
+# The kinds of run that hold many models, and have a `predict` of their own.
+_PREDICTORS = {"sweep": "experiments.sweep", "augment": "experiments.augment"}
 
 
-class _Parser(OneLineErrors, LightningArgumentParser):
-    pass
-
-
-class Command(LightningCLI):
-    """Parses one command's arguments, and runs it.
+class Command(ParsedCommand):
+    """One command, which `execute` runs.
 
     Args:
         arguments: The command's name and its flags.
         quiet: Print no results and no notes on the data.
+        data: The data that the flags name, if it has been read already.
+        tracker: A W&B run to log to, which the caller finishes.
+
+    Attributes:
+        tested: The folder that `test` wrote its results to.
     """
 
-    model: Method
-    datamodule: DataSource
+    recorder: Recorder
+    tested: Run
 
-    def __init__(self, arguments: Sequence[str], quiet: bool = False) -> None:
-        self.name, *flags = with_shipped_configs(arguments)
+    def __init__(
+        self,
+        arguments: Sequence[str],
+        quiet: bool = False,
+        data: DataSource | None = None,
+        tracker: Tracker | None = None,
+    ) -> None:
         self.quiet = quiet
-        self.checkpoint: dict[str, Any] = {}
-        path = peek(flags, "--ckpt_path")
-        if self.name != "fit" and not {"-h", "--help"} & set(flags):
-            if path is None and peek(flags, "--run") is None:
-                raise InputError(f"{self.name} needs a trained model: give --run DIR or --ckpt_path FILE.")
-            if path in (None, "best", "last"):
-                run = Run(Path(peek(flags, "--run") or "."))
-                run.record()
-                path = str(run.last if path == "last" else run.best)
-            self.checkpoint = read_checkpoint(str(path))
-            model = {
-                "class_path": self.checkpoint["method"],
-                "init_args": self.checkpoint["hyper_parameters"],
-            }
-            stored = ["--model", json.dumps(model), "--data", json.dumps(self.checkpoint["data"])]
-            flags = [*stored, "--seed_everything", str(self.checkpoint["seed"]), *flags]
-        super().__init__(
-            Method,
-            DataSource,
-            save_config_callback=None,
-            trainer_defaults=_TRAINER_DEFAULTS,
-            seed_everything_default=0,
-            parser_kwargs={"prog": "redoubt"},
-            parser_class=_Parser,
-            subclass_mode_model=True,
-            subclass_mode_data=True,
-            args=[self.name, *flags],
-            auto_configure_optimizers=False,
-            load_from_checkpoint_support=False,
-        )
+        super().__init__(arguments)
+        if data is not None:
+            self.datamodule = data
+        project = self.options.get("wandb") if self.trainer.is_global_zero else None
+        if project and self.run is None:
+            raise InputError("--wandb needs a folder to write: give --run DIR.")
+        self._own_tracker = Tracker(project, self.options.run)
+        self.tracker = tracker or self._own_tracker
 
-    def subcommands(self) -> dict[str, set[str]]:  # type: ignore[override]
-        # Building a parser takes a while, so only the one in use is built.
-        return {
-            self.name: LightningCLI.subcommands()[self.name]
-            | {"weights_only", "verbose", "return_predictions"}
-        }
-
-    def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        # The parser finds a short name among the classes that have been imported.
-        all_methods()
-        all_sources()
-        parser.add_lightning_class_args(Trainer, "trainer")
-        parser.set_defaults({f"trainer.{name}": value for name, value in _TRAINER_DEFAULTS.items()})
-        parser.add_lightning_class_args(Method, "model", subclass_mode=True)
-        parser.add_lightning_class_args(DataSource, "data", subclass_mode=True, required=False)
-
-    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        parser.add_argument(
-            "--run", type=Path | None, help="The run folder, which fit writes and the others read."
-        )
-        if self.name == "test":
-            parser.add_class_arguments(AttackPlan, "attacks")
-        if self.name == "predict":
-            parser.add_argument("--output", type=Path, required=True, help="The CSV file to write.")
-
-    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
-        # Each method has its own default data, which must be in place before any `--data.*` flag.
-        name, *flags = args
-        named = (peek(flags, "--model") or "").rpartition(".")[2]
-        for before, word in pairwise(flags):
-            if before in ("--config", "-c") and not named:
-                named = _model_in(Path(word))
-        method = all_methods().get(named, FlowDetector)
-        self.config = parser.parse_args([name, "--data", method.default_data, *flags])
-
-    def _parse_ckpt_path(self) -> None:
-        """Lightning would import any class that the checkpoint names; `read_checkpoint` checks it."""
-
-    def instantiate_classes(self) -> None:
-        self.options = self.config[self.name]
-        self.run = None if self.options.run is None else Run(self.options.run)
-        dumped = yaml.safe_load(self._parser(self.name).dump(self.options, skip_unset=False))
-        self.settings: dict[str, Any] = {
-            key: dumped[key] for key in ("seed_everything", "model", "data", "trainer")
-        }
-        for key, ours in (("model", all_methods()), ("data", all_sources())):
-            if (short := self.settings[key]["class_path"].rpartition(".")[2]) in ours:
-                self.settings[key]["class_path"] = short
+    def execute(self) -> None:
+        if self.name != "fit" and self.trainer.world_size > 1:
+            raise InputError(f"{self.name} runs on one device: leave out --trainer.devices.")
+        threads = torch.get_num_threads()
+        torch.set_num_threads(self.options.threads or threads)
         try:
-            super().instantiate_classes()
-        except (ValueError, MisconfigurationException) as error:
-            raise InputError(str(error)) from error
-        self.model.check_data(self.datamodule)
-        self.settings["data"]["init_args"] = self.datamodule.arguments()["init_args"]
-        if self.checkpoint:
-            given = self.model.hparams
-            changed = [
-                name
-                for name, value in self.checkpoint["hyper_parameters"].items()
-                if given.get(name) != value
-            ]
-            if changed or type(self.model).__name__ != self.checkpoint["method"]:
-                raise InputError("A trained model's settings cannot change: leave out --model and its flags.")
-            self.model = restore(self.checkpoint)
-            self.datamodule.load_state_dict(self.model.fitted)
+            with self._own_tracker:
+                LightningCLI._run_subcommand(self, self.name)
+        finally:
+            torch.set_num_threads(threads)
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         given = self.config_init[self.name].trainer
         if given.accelerator == "auto" and not torch.cuda.is_available():
             kwargs["accelerator"] = "cpu"  # not Apple's GPUs, which lack the float64 of the feature rules
         if given.enable_progress_bar is None:
-            kwargs["enable_progress_bar"] = sys.stdout.isatty() and self.name == "fit"
+            kwargs["enable_progress_bar"] = sys.stdout.isatty() and self.name == "fit" and not self.quiet
         if given.max_epochs is None:
             kwargs["max_epochs"] = self.settings["trainer"]["max_epochs"] = self.model.default_epochs
         callbacks, plugins = _listed(given.callbacks), [*_listed(given.plugins), WholeCheckpoints()]
@@ -177,7 +100,7 @@ class Command(LightningCLI):
             callbacks.append(self.recorder)
         else:
             kwargs["enable_checkpointing"] = False
-        return super().instantiate_trainer(**kwargs | {"callbacks": callbacks, "plugins": plugins})
+        return LightningCLI.instantiate_trainer(self, **kwargs | {"callbacks": callbacks, "plugins": plugins})
 
     def fit(self, ckpt_path: str | None, **_: Any) -> None:
         run, leader = self.run, self.trainer.is_global_zero
@@ -197,20 +120,18 @@ class Command(LightningCLI):
             self._read_data("fit")
             if leader:
                 run.begin(self.settings)
+            self.trainer.loggers = [*self.trainer.loggers, *self.tracker.start(self.settings)]
             self.trainer.fit(self.model, self.datamodule, ckpt_path=resumed, weights_only=True)
+            if not leader:
+                return
             if not run.last.exists():
                 raise InputError("No epoch ran, so there is no model. Raise --trainer.max_epochs.")
-            if leader:
-                facts = self.datamodule.describe() | {"notes": self.datamodule.notes}
-                run.finish(
-                    "fit",
-                    fit_seconds=self.recorder.seconds,
-                    hardware=hardware(self.trainer.strategy.root_device),
-                    **facts,
-                )
-                self._remark(
-                    f"Trained in {self.recorder.seconds:.0f} s. Next: redoubt test --run {run.folder}"
-                )
+            epochs = pd.read_csv(run.metrics)  # the recorder is another process's under `ddp_spawn`
+            self.tracker.log_curves(epochs)
+            seconds, device = float(epochs["seconds"].sum()), self.trainer.strategy.root_device
+            facts = self.datamodule.describe() | {"notes": self.datamodule.notes}
+            run.finish("fit", fit_seconds=seconds, hardware=hardware(device), **facts)
+            self._remark(f"Trained in {seconds:.0f} s. Next: redoubt test --run {run.folder}")
 
     def validate(self, **_: Any) -> None:
         self._read_data("validate")
@@ -240,9 +161,13 @@ class Command(LightningCLI):
             if self.run is not None:
                 changes = self._changes(plan, ckpt_path)
                 name = hashlib.sha256(json.dumps(changes, sort_keys=True).encode()).hexdigest()[:10]
-                target = Run(self.run.folder / "tests" / name) if changes else self.run
-                write_json(target.results, results | ({"changes": changes} if changes else {}))
-                self._remark(f"Wrote {target.results}.")
+                self.tested = Run(self.run.folder / "tests" / name) if changes else self.run
+                write_json(self.tested.results, results | ({"changes": changes} if changes else {}))
+                self._remark(f"Wrote {self.tested.results}.")
+                if self.options.report:
+                    self._remark(f"Wrote {write_report([self.tested.folder], self.tested.folder)}.")
+                self.tracker.start(self.settings)
+                self.tracker.log_results(results)
         if not self.quiet:
             show_results(results)
 
@@ -300,21 +225,26 @@ def _listed(value: Any) -> list[Any]:
     return [] if value is None else list(value) if isinstance(value, list) else [value]
 
 
-def _model_in(config: Path) -> str:
-    """The short name of a config file's model. The parser reports whatever is wrong with the file."""
-    try:
-        model = yaml.safe_load(config.read_bytes())["model"]
-        return str(model["class_path"] if isinstance(model, dict) else model).rpartition(".")[2]
-    except (yaml.YAMLError, KeyError, TypeError):
-        return ""
-
-
-def run_command(arguments: Sequence[str], quiet: bool = False) -> Command:
-    """Run `fit`, `validate`, `test` or `predict`, without Lightning's advice and banners."""
+@contextmanager
+def without_advice() -> Iterator[None]:
+    """Silence Lightning's advice and banners."""
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", PossibleUserWarning)
         # Lightning's own use of torch and jsonargparse, which a user can do nothing about.
         warnings.filterwarnings("ignore", "(?s).*(LeafSpec|JSONARGPARSE_DEPRECATION|instantiate_classes)")
-        return Command([str(word) for word in arguments], quiet)
+        warnings.filterwarnings("ignore", "LightningCLI's args parameter")
+        yield
+
+
+def run_command(arguments: Sequence[str], quiet: bool = False) -> None:
+    """Run `fit`, `validate`, `test` or `predict`."""
+    name, *flags = map(str, arguments)
+    with without_advice():
+        run = Run(Path(folder)) if name == "predict" and (folder := peek(flags, "--run")) else None
+        if run is not None and run.finished and (kind := run.record()["kind"]) in _PREDICTORS:
+            flags = [re.sub(r"^--data\.(?=path(=|$))", "--", flag) for flag in flags]
+            call(import_module(_PREDICTORS[kind]).predict, name, flags)
+        else:
+            Command([name, *flags], quiet).execute()

@@ -1,0 +1,104 @@
+"""What the attacks found: by attack, by budget and by class."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import pandas as pd
+
+from experiments.report import tables
+from experiments.report.drawing import band, bars, in_percent, look
+from experiments.report.groups import Group
+from experiments.report.page import COLOURS, Page
+
+Results = dict[str, Any]
+
+
+def add_attacks(page: Page, groups: Sequence[Group], suffix: str) -> None:
+    if not (groups := [group for group in groups if group.first["attacks"]]):
+        return
+    shown, numbers = tables.each(groups, lambda group: tables.by_attack(group, "robust_accuracy"))
+    caption = "Macro accuracy in percent. Any wrong class counts, and benign rows are not attacked."
+    page.table(f"attacks{suffix}", "Robust accuracy by attack", shown, caption, numbers=numbers)
+    if len(groups) <= len(COLOURS):
+        caption = "The share of attack rows that pass as benign: lower is better. Whiskers are one deviation."
+        with page.figure(f"passing{suffix}", "What gets past, by attack", caption) as (axes,):
+            bars(axes, {group.label: group.over_seeds(_passing) for group in groups})
+            in_percent([axes])
+            axes.set_ylim(bottom=0)
+
+
+def add_budgets(page: Page, groups: Sequence[Group], suffix: str) -> None:
+    readers: dict[str, Callable[[Results], dict[float, float]]] = {
+        "budget of the ball, in deviations": _by_budget,
+        "extra bytes, at most": partial(_by_overhead, "bytes"),
+        "times as long, at most": partial(_by_overhead, "time"),
+    }
+    readers = {name: read for name, read in readers.items() if any(read(group.first) for group in groups)}
+    if not readers:
+        return
+    caption = "The share of attack rows that pass as benign, as the attacker may do more."
+    with page.figure(f"budgets{suffix}", "What gets past, by budget", caption, len(readers)) as axes:
+        for panel, (name, read) in zip(axes, readers.items(), strict=True):
+            seeds = {index: group.over_seeds(read) for index, group in enumerate(groups) if read(group.first)}
+            for index, found in seeds.items():
+                band(panel, found, label=groups[index].label, **look(index))
+            limits = [limit for found in seeds.values() for limit in found if limit > 0]
+            if limits and max(limits) > 50 * min(limits):
+                panel.set_xscale("symlog", linthresh=min(limits))
+                ticks = [0, *sorted(set(limits))[1::2]]
+                panel.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
+            panel.set(xlabel=name, ylim=(0, None))
+        in_percent(axes)
+
+
+def add_classes(page: Page, groups: Sequence[Group], suffix: str) -> None:
+    faced = [
+        name for name in groups[0].first["attacks"] if all(name in one.first["attacks"] for one in groups)
+    ]
+    attacks = ["clean", *([name for name in ("idsgan", "traffic") if name in faced] or faced[-1:])]
+    if len(groups) <= len(COLOURS):
+        with page.figure(f"classes{suffix}", "F1 by class", "", len(attacks), columns=1, height=2) as axes:
+            for panel, attack in zip(axes, attacks, strict=True):
+                bars(panel, {group.label: group.over_seeds(partial(_f1, attack)) for group in groups})
+                panel.set(title=attack, ylim=(0, 1.05))
+            in_percent(axes)
+    unseen = {group.label: group.over_seeds(_flagged) for group in groups if group.first.get("unseen")}
+    if unseen:
+        shown, numbers = tables.over_seeds(unseen)
+        caption = "The share that is flagged as any attack, in percent."
+        page.table(f"unseen{suffix}", "Labels that no model trained on", shown, caption, numbers=numbers)
+
+
+def add_evasions(page: Page, groups: Sequence[Group], suffix: str) -> None:
+    rows = [
+        (group.label, name, one["flows"], one["words"], one["median_words"])
+        for group in groups
+        for name, one in group.first["attacks"].get("traffic", {}).get("cheapest", {}).items()
+    ]
+    if rows and len(groups) <= len(COLOURS):
+        table = pd.DataFrame(rows, columns=["method", "class", "flows", "cheapest change", "median change"])
+        caption = "Among flows that were caught, and passed once changed. Each method's first seed."
+        page.table(f"evasions{suffix}", "How the traffic attacker got past", table, caption)
+
+
+def _passing(results: Results) -> dict[str, float]:
+    return {"none": results["clean"]["fnr"]} | {name: one["asr"] for name, one in results["attacks"].items()}
+
+
+def _by_budget(results: Results) -> dict[float, float]:
+    return {}
+
+
+def _by_overhead(kind: str, results: Results) -> dict[float, float]:
+    points = results["attacks"].get("traffic", {}).get("overhead", {}).get(kind, [])
+    return {point["at_most"]: point["asr"] for point in points}
+
+
+def _f1(attack: str, results: Results) -> dict[str, float]:
+    found = results["clean"] if attack == "clean" else results["attacks"][attack]
+    return {name: one["f1"] for name, one in found["per_class"].items()}
+
+
+def _flagged(results: Results) -> dict[str, float]:
+    return {name: one["flagged"] / one["rows"] for name, one in results["unseen"].items()}

@@ -1,0 +1,93 @@
+"""What settings change: the Pareto front, ablations and sensitivity."""
+
+from collections.abc import Sequence
+
+import pandas as pd
+
+from experiments.report import tables
+from experiments.report.differences import paired_differences
+from experiments.report.drawing import band, in_percent, look
+from experiments.report.groups import Group
+from experiments.report.page import Page
+
+_CLEAN, _ROBUST = "clean.accuracy", "average.robust_accuracy"
+_MARKERS = "osD^vP*X"
+
+
+def add_pareto(page: Page, groups: Sequence[Group], suffix: str) -> None:
+    points = pd.DataFrame(
+        [(group.model, group.mean(_CLEAN), group.mean(_ROBUST)) for group in groups],
+        columns=["model", "clean", "robust"],
+    ).dropna()
+    if len(points) < 2:
+        return
+    caption = "A mark for each setting's mean over seeds. A line joins those that none of that model's beats."
+    with page.figure(f"pareto{suffix}", "Accuracy against robustness", caption, height=3.8) as (axes,):
+        for index, (model, own) in enumerate(points.groupby("model", sort=False)):
+            colour, best = look(index)["color"], front(own)
+            axes.scatter(own["clean"], own["robust"], c=colour, marker=_MARKERS[index % 8], label=str(model))
+            axes.plot(best["clean"], best["robust"], color=colour)
+        axes.set(xlabel="clean accuracy", ylabel="robust accuracy")
+        in_percent([axes], "xy")
+
+
+def front(points: pd.DataFrame) -> pd.DataFrame:
+    """The points that no other matches in both `clean` and `robust`, and beats in one."""
+    ranked = points.sort_values(["clean", "robust"], ascending=False)
+    return ranked[ranked["robust"] > ranked["robust"].cummax().shift(fill_value=-1)]
+
+
+def add_ablations(page: Page, groups: Sequence[Group], suffix: str) -> None:
+    """Each group that differs from its model's defaults in one setting, which is not on a curve."""
+    whole = {group.model: group for group in groups if not group.changed and _ROBUST in group.figures}
+    curves = _curves(groups)
+    paired = {
+        group.label: paired_differences(group.figures, whole[group.model].figures).reindex([_CLEAN, _ROBUST])
+        for group in groups
+        if group.model in whole and len(group.changed) == 1 and (group.model, *group.changed) not in curves
+    }
+    if not paired:
+        return
+    caption = "Each change's effect in points, against the same model without it, with a paired 95% interval."
+    with page.figure(f"ablations{suffix}", "Ablations", caption, 2, height=0.9 + 0.35 * len(paired)) as axes:
+        for panel, figure in zip(axes, (_CLEAN, _ROBUST), strict=True):
+            found = pd.DataFrame([one.loc[figure] for one in paired.values()]) * 100
+            margin = (found["high"] - found["difference"]).fillna(0)
+            panel.errorbar(found["difference"], range(len(paired)), xerr=margin, fmt="o")
+            panel.axvline(0, color="black", linewidth=0.8)
+            panel.set_yticks(range(len(paired)), list(paired) if figure == _CLEAN else [""] * len(paired))
+            panel.set(title=tables.HEADLINE[figure], ylim=(len(paired) - 0.5, -0.5))
+
+
+def add_sensitivity(page: Page, groups: Sequence[Group], suffix: str) -> None:
+    if not (curves := _curves(groups)):
+        return
+    caption = "A band runs from the least seed to the greatest."
+    with page.figure(f"sensitivity{suffix}", "Sensitivity", caption, len(curves)) as axes:
+        for panel, ((model, key), points) in zip(axes, curves.items(), strict=True):
+            for index, figure in enumerate((_CLEAN, _ROBUST)):
+                seeds = {value: one.figures[figure] for value, one in points.items() if figure in one.figures}
+                if seeds:
+                    band(panel, pd.DataFrame(seeds), label=tables.HEADLINE[figure], **look(index))
+            logarithmic = 0 < 20 * min(points) < max(points)
+            panel.set(
+                title=model, xlabel=key.removeprefix("model."), xscale="log" if logarithmic else "linear"
+            )
+            if logarithmic:
+                panel.set_xticks(sorted(points), [f"{value:g}" for value in sorted(points)])
+                panel.minorticks_off()
+        in_percent(axes)
+
+
+def _curves(groups: Sequence[Group]) -> dict[tuple[str, str], dict[float, Group]]:
+    """For each model and numeric setting with three values or more, the groups that differ in nothing else."""
+    curves = {
+        (model, key): {
+            value: group
+            for group in groups
+            if group.model == model and group.changed.keys() <= {key}
+            if type(value := group.runs[0].settings.get(key, "")) in (int, float)
+        }
+        for model, key in dict.fromkeys((group.model, key) for group in groups for key in group.changed)
+    }
+    return {name: points for name, points in curves.items() if len(points) >= 3}

@@ -1,0 +1,73 @@
+"""Figures of training: the cost game, losses and timing."""
+
+from collections.abc import Sequence
+
+import pandas as pd
+from matplotlib.ticker import MaxNLocator
+
+from experiments.report import tables
+from experiments.report.drawing import band, in_percent, look
+from experiments.report.groups import Group
+from experiments.report.page import Page
+
+_ERRORS = {
+    "false_negative": ("a missed attack", "Miss rate"),
+    "false_positive": ("a false alarm", "False-alarm rate"),
+}
+
+
+def add_costs(page: Page, groups: Sequence[Group], suffix: str) -> None:
+    playing = {
+        index: group for index, group in enumerate(groups) if "cost/false_negative" in group.runs[0].epochs
+    }
+    if not playing:
+        return
+    caption = (
+        "Each cost answers the validation rate below it, whose target is dotted. Epochs count from the end of "
+        "pre-training. A band runs from the least seed to the greatest."
+    )
+    with page.figure(f"costs{suffix}", "Cost weights", caption, panels=4, columns=2, height=2.6) as axes:
+        for column, (error, (cost, rate)) in enumerate(_ERRORS.items()):
+            above, below = axes[column], axes[column + 2]
+            above.set_title(f"Cost of {cost}")
+            below.set(title=rate, xlabel="epoch")
+            for index, group in playing.items():
+                band(above, _by_epoch(group, f"cost/{error}"), label=group.label, **look(index))
+                band(below, _by_epoch(group, f"rate/{error}"), **look(index))
+            for target in {group.runs[0].epochs[f"target/{error}"].max() for group in playing.values()}:
+                below.axhline(target, color="black", linestyle=":", linewidth=1)
+        in_percent(axes[2:])
+        for panel in axes:
+            panel.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+
+
+def add_losses(page: Page, groups: Sequence[Group], suffix: str) -> None:
+    """For models that play no cost game."""
+    names = list(dict.fromkeys(name for group in groups for name in group.runs[0].epochs if "loss" in name))
+    if names:
+        with page.figure(f"losses{suffix}", "Losses", panels=len(names)) as axes:
+            for panel, name in zip(axes, names, strict=True):
+                panel.set(title=name, xlabel="epoch")
+                for index, group in enumerate(groups):
+                    if name in group.runs[0].epochs:
+                        band(panel, _by_epoch(group, name), label=group.label, **look(index))
+
+
+def add_timing(page: Page, groups: Sequence[Group], suffix: str) -> None:
+    timed = {group.label: found for group in groups if not (found := tables.timing(group)).empty}
+    if not timed:
+        return
+    fits = (run.fit for group in groups for run in group.runs)
+    hardware = sorted({str(fit.record().get("hardware")) for fit in fits if fit.finished})
+    caption = (
+        f"Trained on {'; '.join(hardware)}. Trials that ran at once share the machine, and each takes longer. "
+        "A verdict is the network's, for one row on the CPU that wrote this page."
+    )
+    shown, numbers = tables.over_seeds(timed, percent=False)
+    page.table(f"timing{suffix}", "Timing", shown, caption, numbers=numbers)
+
+
+def _by_epoch(group: Group, name: str) -> pd.DataFrame:
+    """A row for each seed, and a column for each epoch that logged this."""
+    seeds = pd.DataFrame([run.epochs[name].dropna().tolist() for run in group.runs if name in run.epochs])
+    return seeds.set_axis(seeds.columns + 1, axis=1)

@@ -1,0 +1,191 @@
+"""A sweep file, and the trials that it stands for."""
+
+import hashlib
+import json
+import math
+import re
+from collections import Counter
+from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
+from typing import Any, Self
+
+import yaml
+
+import configs
+from datamodules.errors import InputError
+from experiments.files import read_json
+from experiments.runs import Run
+
+_MOST_TRIALS = 10_000
+_SET_BY_THE_SWEEP = {"run": "--run", "seed_everything": "seeds", "wandb": "--wandb", "threads": "--threads"}
+_FOR_TEST = ("attacks", "report")
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One point of the grid.
+
+    Attributes:
+        name: Its folder, and its row in `summary.csv`.
+        chosen: Its values from the grid.
+        base: The settings that all variants share.
+    """
+
+    name: str
+    chosen: dict[str, Any]
+    base: dict[str, Any]
+
+    def flags(self, command: str) -> list[str]:
+        """Its flags for `fit` or `test`."""
+        settings = [*self.base.items(), *self.chosen.items()]
+        # A config goes first, and a class before its options; apart from that, the last one wins.
+        settings.sort(key=lambda setting: (setting[0] != "config", "." in setting[0]))
+        return [
+            f"--{key}={value if isinstance(value, str) else json.dumps(value, default=str)}"
+            for key, value in settings
+            if (key.partition(".")[0] in _FOR_TEST) == (command == "test")
+        ]
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One variant and one seed, fitted and tested in an ordinary run folder."""
+
+    variant: Variant
+    seed: int
+    sweep: Path
+
+    @property
+    def name(self) -> str:
+        return f"{self.variant.name}/seed{self.seed}"
+
+    @property
+    def run(self) -> Run:
+        return Run(self.sweep / self.name)
+
+    @property
+    def marker(self) -> Path:
+        """Written last. It names the folder of the results, which depends on the attack settings."""
+        return self.run.folder / "trial.json"
+
+    @property
+    def tested(self) -> Path | None:
+        """The folder with its `results.json`, once it has finished."""
+        if not self.marker.exists():
+            return None
+        folder: Path = self.run.folder / read_json(self.marker)["tested"]
+        return folder if Run(folder).results.exists() else None
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What a sweep file holds.
+
+    Attributes:
+        base: Flags for every trial.
+        grid: Grids, each of flags and their values. Every combination within a grid is a variant.
+        seeds: The seeds of each variant.
+    """
+
+    base: dict[str, Any]
+    grid: list[dict[str, list[Any]]]
+    seeds: list[int]
+
+    @classmethod
+    def read(cls, path: Path, settings: dict[str, Any]) -> Self:
+        """A sweep file's plan. `settings` replace its seeds, or fix a flag for every trial."""
+        content = _mapping_in(path)
+        if unknown := content.keys() - {"base", "grid", "seeds"}:
+            raise InputError(f"{path} has the key {unknown.pop()!r}. A sweep has base, grid and seeds.")
+        settings = dict(settings)
+        seeds = settings.pop("seeds", content.get("seeds", [0]))
+        base, grid = content.get("base") or {}, content.get("grid") or {}
+        grids = grid if isinstance(grid, list) else [grid]
+        if not (
+            isinstance(seeds, list)
+            and all(type(seed) is int and 0 <= seed < 2**32 for seed in seeds)
+            and len(set(seeds)) == len(seeds) > 0
+        ):
+            raise InputError("seeds must be a list of different whole numbers, such as [0, 1, 2].")
+        if not all(
+            isinstance(part, dict) and all(type(key) is str for key in part) for part in (base, *grids)
+        ):
+            raise InputError(f"In {path}, base and grid must map flags, such as model.width, to values.")
+        for key in (key for part in (base, *grids, settings) for key in part if key in _SET_BY_THE_SWEEP):
+            raise InputError(f"{key} is no setting of a trial. Use the sweep's {_SET_BY_THE_SWEEP[key]}.")
+        for key, values in (axis for part in grids for axis in part.items()):
+            if not isinstance(values, list) or not values:
+                raise InputError(f"In {path}, the grid's {key} must be a list of values.")
+        grids = [{key: part[key] for key in part if key not in settings} for part in grids]
+        if (count := len(seeds) * sum(math.prod(map(len, part.values())) for part in grids)) > _MOST_TRIALS:
+            raise InputError(f"{path} has {count:,} trials, and a sweep takes up to {_MOST_TRIALS:,}.")
+        return cls(
+            {key: _anchored(key, value) for key, value in (base | settings).items()},
+            [{key: [_anchored(key, value) for value in part[key]] for key in part} for part in grids],
+            seeds,
+        )
+
+    @classmethod
+    def stored_in(cls, run: Run) -> Self | None:
+        """The plan of a sweep's folder, finished or not. None for any other folder."""
+        return cls.read(run.config, {}) if run.config.exists() and "grid" in _mapping_in(run.config) else None
+
+    def variants(self) -> list[Variant]:
+        points = (
+            dict(zip(part, values, strict=True)) for part in self.grid for values in product(*part.values())
+        )
+        distinct = {json.dumps(point, sort_keys=True, default=str): point for point in points}
+        names = {key: _name(point) for key, point in distinct.items()}
+        uses = Counter(name.lower() for name in names.values())  # some file systems ignore case
+        for key, name in names.items():
+            if uses[name.lower()] > 1 or len(name) > 80:
+                names[key] = f"{name[:70]}-{hashlib.sha256(key.encode()).hexdigest()[:8]}"
+        return [Variant(names[key], point, self.base) for key, point in distinct.items()]
+
+    def trials(self, folder: Path) -> list[Trial]:
+        return [Trial(variant, seed, folder) for variant in self.variants() for seed in self.seeds]
+
+    def check(self, run: Run) -> None:
+        """Refuse a folder that holds anything but this sweep. A sweep may gain seeds and variants."""
+        before = self.stored_in(run)
+        if before is None:
+            if run.config.exists():
+                raise InputError(f"{run.folder} holds a run that is not a sweep. Use a new --run.")
+            run.check({})
+            return
+        now = {trial.name: trial.variant for trial in self.trials(run.folder)}
+        for trial in before.trials(run.folder):
+            if trial.run.config.exists() and now.get(trial.name) != trial.variant:
+                keys = sorted(k for k in before.base | self.base if before.base.get(k) != self.base.get(k))
+                fault = f"had another {keys[0]}" if keys else "this sweep does not have"
+                raise InputError(
+                    f"{run.folder} holds the trial {trial.name}, which {fault}. Use a new --run."
+                )
+
+
+def _mapping_in(path: Path) -> dict[str, Any]:
+    try:
+        content = yaml.safe_load(path.read_bytes())
+    except yaml.YAMLError as error:
+        raise InputError(f"{path} is not valid YAML: {error}") from error
+    if not isinstance(content, dict):
+        raise InputError(f"{path} is not a sweep, which has base, grid and seeds.")
+    return content
+
+
+def _anchored(key: str, value: Any) -> Any:
+    """A user's file by its full path, since workers have working folders of their own."""
+    if key == "data.path" and value is not None:
+        return str(Path(str(value)).expanduser().resolve())
+    if key == "config" and not (path := configs.locate(str(value))).is_relative_to(configs.FOLDER):
+        return str(path.resolve())
+    return value
+
+
+def _name(point: dict[str, Any]) -> str:
+    words = []
+    for key, value in point.items():
+        text = Path(str(value)).name.removesuffix(".yaml") if key in ("config", "data.path") else str(value)
+        words.append(text if key in ("config", "model", "data") else f"{key.rpartition('.')[2]}={text}")
+    return re.sub(r"[^\w=.+,-]+", "_", ",".join(words), flags=re.ASCII).strip("._") or "base"
