@@ -1,0 +1,96 @@
+"""Cross-validation of one tactic and method, under either protocol."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from datamodules.zeek.connections import Mask, deal
+from datamodules.zeek.encoding import Encoder
+from experiments.augment.classifiers import THRESHOLD, Backend, Sample, distinct, fit_classifier
+from experiments.augment.synthesis import Protocol, Source, Synthesiser
+from experiments.files import replacing
+
+
+class Outcome(NamedTuple):
+    """What the classifiers said of each row, when it was held out.
+
+    Attributes:
+        flagged: Classifiers x rows.
+        positive: Which rows carry the tactic.
+        real: Which rows are real. Under `honest`, all.
+        seconds: What each classifier took to fit and predict, over all folds.
+    """
+
+    flagged: Mask
+    positive: Mask
+    real: Mask
+    seconds: NDArray[np.float64]
+
+
+def prepare(
+    real: pd.DataFrame, positive: Mask, synthetic: pd.DataFrame, method: str
+) -> tuple[Encoder, Sample]:
+    """A training table. The encoder is fitted on its real rows alone."""
+    encoder = Encoder.fit(real, list(synthetic.columns))
+    rows = np.concatenate([encoder.encode(real), encoder.encode(synthetic)])
+    labels = np.concatenate([positive, np.ones(len(synthetic), bool)])
+    return encoder, Sample.of(rows, labels, balanced=method == "weights")
+
+
+@dataclass(frozen=True)
+class Validator:
+    """Scores methods by cross-validation, and keeps each outcome beside the synthetic rows."""
+
+    synthesiser: Synthesiser
+    classifiers: Sequence[str]
+    trees: int
+    backend: Backend
+
+    def sources(self, protocol: Protocol, tactic: str) -> list[Source]:
+        """The paper trains one GAN on every row of a tactic; the honest protocol trains one in each fold."""
+        folds = range(self.synthesiser.folds) if protocol == "honest" else [None]
+        return [Source(protocol, tactic, fold) for fold in folds]
+
+    def outcome(self, protocol: Protocol, tactic: str, method: str) -> Outcome:
+        path = self.synthesiser.path(Source(protocol, tactic), method, ".npz")
+        if not path.exists():
+            outcome = self._cross_validate(Source(protocol, tactic), method)
+            with replacing(path) as partial, partial.open("wb") as file:
+                np.savez_compressed(file, **outcome._asdict())
+        with np.load(path) as stored:
+            return Outcome(**stored)
+
+    def _cross_validate(self, whole: Source, method: str) -> Outcome:
+        maker = self.synthesiser
+        carriers = maker.connections.tactics[whole.tactic]
+        chosen = carriers | maker.negatives(whole)
+        rows = maker.connections.rows.loc[chosen, list(whole.features)]
+        if whole.protocol == "published":
+            # The leak: synthetic rows join before the split, and are scored as if they were real.
+            rows = pd.concat([rows, maker.rows(whole, method)])
+        real = np.arange(len(rows)) < chosen.sum()
+        positive = np.ones(len(rows), bool)
+        positive[real] = carriers[chosen]
+        folds = deal(positive, maker.folds)
+
+        flagged, seconds = np.zeros((len(self.classifiers), len(rows)), bool), np.zeros(len(self.classifiers))
+        for fold in range(maker.folds):
+            held = folds == fold
+            added = (
+                maker.rows(whole._replace(fold=fold), method)
+                if whole.protocol == "honest"
+                else rows[~held & ~real]
+            )
+            encoder, sample = prepare(rows[~held & real], positive[~held & real], added, method)
+            asked, places = distinct(encoder.encode(rows[held]))
+            for index, name in enumerate(self.classifiers):
+                started = time.perf_counter()
+                classifier = fit_classifier(name, sample, self.trees, maker.data.seed, self.backend)
+                flagged[index, held] = (classifier.scores(asked, self.backend) > THRESHOLD)[places]
+                seconds[index] += time.perf_counter() - started
+        return Outcome(flagged, positive, real, seconds)
