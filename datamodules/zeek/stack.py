@@ -97,7 +97,7 @@ class _Draws:
             pad_sequence([one.conditions for one in data.sets], batch_first=True),
         )
         self.all = moved(padded, device)
-        self.sampler = self  # where Lightning looks for `set_epoch`
+        self.sampler, self.batch_sampler = self, None  # where Lightning looks for `set_epoch`
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch = -1 if self.fixed else epoch

@@ -59,6 +59,7 @@ def train_stack(
         enable_model_summary=False,
         enable_progress_bar=False,
         num_sanity_val_steps=0,
+        use_distributed_sampler=False,
     ).fit(model, TacticStack(None, data.batch_size, data.steps_per_epoch).holding(sets))
     return model
 
