@@ -1,0 +1,201 @@
+"""`redoubt export`: a flow detector as one ONNX file, from raw features to a verdict.
+
+The arithmetic is traced from the modules that `predict` runs. Only text and the one branch are built by hand.
+"""
+
+import json
+import logging
+import warnings
+from collections.abc import Callable, Sequence
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import torch
+from onnx import GraphProto, ModelProto, TensorProto, compose, helper, numpy_helper
+from torch import Tensor, nn
+
+from datamodules.errors import InputError
+from experiments.checkpoints import load_model
+from experiments.console import remark
+from experiments.files import refuse_overwriting, replacing
+from experiments.runs import Run
+from lightning_modules.flow_detector import UNREADABLE, FlowDetector
+
+_OPSET, _TEXT_OPSET, _IR_VERSION = 20, 2, 9
+_ROWS = "rows"
+
+
+def export(*, run: Path, output: Path) -> None:
+    """Write a flow detector as one ONNX file, with its preprocessing, class names and threshold inside.
+
+    Args:
+        run: The folder of a finished fit.
+        output: The file to write. It runs wherever onnxruntime does.
+    """
+    if (kind := Run(run).record()["kind"]) != "fit":
+        raise InputError(f"{run} was made by `redoubt {kind}`. Name the folder of one fit.")
+    refuse_overwriting(
+        output, [Run(run).best, Run(run).last, Run(run).config, *run.glob("*.json"), Run(run).metrics]
+    )
+    model = load_model(run)
+    if not isinstance(model, FlowDetector):
+        raise InputError(f"{run} holds a {type(model).__name__}. Only detectors of flows can be exported.")
+    exported = to_onnx(model)
+    with replacing(output) as partial:
+        partial.write_bytes(exported.SerializeToString())
+    inputs = len(model.space.features)
+    remark(f"Wrote {output}: {inputs} raw features in, one of {', '.join(model.classes)} out.")
+
+
+def to_onnx(model: FlowDetector) -> ModelProto:
+    """The ONNX form of a trained detector on the CPU. `docs/deployment.md` describes it."""
+    space = model.space
+    inputs = [helper.make_tensor_value_info("features", TensorProto.FLOAT, [_ROWS, len(space.names)])]
+    if space.categories:
+        inputs.append(
+            helper.make_tensor_value_info("categories", TensorProto.STRING, [_ROWS, len(space.groups)])
+        )
+    outputs = [
+        helper.make_tensor_value_info("prediction", TensorProto.STRING, [_ROWS]),
+        helper.make_tensor_value_info("probabilities", TensorProto.FLOAT, [_ROWS, len(model.classes)]),
+        helper.make_tensor_value_info("attack_probability", TensorProto.FLOAT, [_ROWS]),
+    ]
+    graph = helper.make_graph([], type(model).__name__, inputs, outputs)
+    with model.evaluating(model.detector):
+        _add_completion(graph, model)
+        _add_detector(graph, model)
+    exported = helper.make_model(
+        graph,
+        ir_version=_IR_VERSION,
+        opset_imports=[helper.make_opsetid("", _OPSET), helper.make_opsetid("ai.onnx.ml", _TEXT_OPSET)],
+        producer_name="redoubt",
+        producer_version=version("redoubt-ids"),
+    )
+    metadata = {
+        "model": type(model).__name__,
+        "features": [feature.title for feature in space.numeric],
+        "categories": list(space.categories),
+        "classes": model.classes,
+        "threshold": getattr(model, "threshold", None),
+    }
+    helper.set_model_props(exported, {key: json.dumps(value) for key, value in metadata.items()})
+    onnx.checker.check_model(exported)
+    return exported
+
+
+def _add_completion(graph: GraphProto, model: FlowDetector) -> None:
+    """From `features` to `completed`. `FeatureSpace.complete` has many steps, so it runs only if needed."""
+    space = model.space
+
+    def look(features: Tensor) -> tuple[Tensor, ...]:
+        raw = features.double()
+        total = raw.sum(1)
+        odd = (total - total).isnan()
+        if space.clock is not None:
+            odd = odd | (raw[:, space.names.index(space.clock)] <= 0)
+        return raw, odd, odd.any()
+
+    example = torch.ones(3, len(space.names))
+    _add_traced(graph, "look", model, look, {"features": example}, ["raw", "odd", "any_odd"])
+    mended, kept = (
+        helper.make_graph([], name, [], [helper.make_tensor_value_info(name, TensorProto.DOUBLE, None)])
+        for name in ("mended", "kept")
+    )
+    kept.node.append(helper.make_node("Identity", ["raw"], ["kept"]))
+    mended.node.append(helper.make_node("NonZero", ["odd"], ["odd_line"]))
+    mended.node.append(helper.make_node("Transpose", ["odd_line"], ["odd_places"]))
+    mended.node.append(helper.make_node("GatherND", ["raw", "odd_places"], ["odd_rows"]))
+    _add_traced(mended, "complete", model, space.complete, {"odd_rows": example.double()}, ["whole_rows"])
+    mended.node.append(helper.make_node("ScatterND", ["raw", "odd_places", "whole_rows"], ["mended"]))
+    graph.node.append(
+        helper.make_node("If", ["any_odd"], ["completed"], then_branch=mended, else_branch=kept)
+    )
+
+
+def _add_detector(graph: GraphProto, model: FlowDetector) -> None:
+    """From `completed` and `categories` to the outputs."""
+    space = model.space
+    examples = {"completed": torch.ones(3, len(space.names), dtype=torch.float64)}
+    words = sorted({word for values in space.categories.values() for word in values})
+    hot = [
+        (column, words.index(word))
+        for column, values in enumerate(space.categories.values())
+        for word in values
+    ]
+    hot_columns, hot_codes = torch.tensor(hot, dtype=torch.int64).view(-1, 2).T
+    if space.categories:
+        examples["codes"] = torch.zeros(3, len(space.groups), dtype=torch.int64)
+        table: dict[str, Any] = {
+            "keys_strings": words,
+            "values_int64s": range(len(words)),
+            "default_int64": -1,
+        }
+        graph.node.append(
+            helper.make_node("LabelEncoder", ["categories"], ["codes"], domain="ai.onnx.ml", **table)
+        )
+
+    def judge(completed: Tensor, codes: Tensor | None = None) -> tuple[Tensor, ...]:
+        rows = space.scale(completed).float()
+        if codes is not None:
+            rows = torch.cat([rows, (codes.index_select(1, hot_columns) == hot_codes).float()], 1)
+        probabilities = model(rows).softmax(1)
+        attack = probabilities[:, 1:].sum(1).clamp_max(1)
+        # A runtime's fast kernels need not carry a NaN through, so it is put back here.
+        unreadable = completed.sum(1).isnan()
+        return (
+            torch.where(unreadable, len(model.classes), probabilities.argmax(1)),
+            torch.where(unreadable[:, None], torch.nan, probabilities),
+            torch.where(unreadable, torch.nan, attack),
+        )
+
+    _add_traced(graph, "judge", model, judge, examples, ["chosen", "probabilities", "attack_probability"])
+    graph.initializer.append(numpy_helper.from_array(np.array([*model.classes, UNREADABLE], object), "names"))
+    graph.node.append(helper.make_node("Gather", ["names", "chosen"], ["prediction"]))
+
+
+class _Traced(nn.Module):
+    """A function of a model's tensors, as the module that the exporter asks for."""
+
+    def __init__(self, model: FlowDetector, function: Callable[..., Any]) -> None:
+        super().__init__()
+        self.space, self.detector, self.function = model.space, model.detector, function
+        self.training = False
+
+    def forward(self, tensors: Sequence[Tensor]) -> Any:
+        return self.function(*tensors)
+
+
+def _add_traced(
+    graph: GraphProto,
+    name: str,
+    model: FlowDetector,
+    function: Callable[..., Any],
+    inputs: dict[str, Tensor],
+    outputs: list[str],
+) -> None:
+    """Append what a function computes, for any number of rows, between the named values of a graph."""
+    # The exporter warns of packages that it could use and of its own internals.
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    with warnings.catch_warnings(action="ignore"), torch.no_grad():
+        program = torch.onnx.export(
+            _Traced(model, function),
+            (list(inputs.values()),),
+            input_names=list(inputs),
+            output_names=outputs,
+            dynamic_shapes=([{0: torch.export.Dim.DYNAMIC}] * len(inputs),),
+            opset_version=_OPSET,
+            verbose=False,
+        )
+    assert program is not None
+    part = program.model_proto.graph
+    del part.value_info[:]
+    part = compose.add_prefix_graph(part, f"{name}/", rename_inputs=False, rename_outputs=False)
+    for node in part.node:
+        del node.metadata_props[:]  # stack traces, with the paths of this machine
+    for tensor in part.initializer:
+        del tensor.metadata_props[:]
+    graph.node.extend(part.node)
+    graph.initializer.extend(part.initializer)
