@@ -48,14 +48,11 @@ def write_repeated(path: Path, frames: list[tuple[int, bytes]], repeats: int) ->
             file.write(data[_HEADER:].data)
 
 
-def run(*arguments: object) -> tuple[float, float]:
-    """A Python command's seconds, start-up included, and its largest process in megabytes."""
+def run(*arguments: object) -> float:
+    """A Python command's seconds, start-up included."""
     started = time.perf_counter()
-    process = subprocess.Popen([sys.executable, *map(str, arguments)], stderr=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        raise RuntimeError(f"{arguments} failed.")
-    return time.perf_counter() - started, usage.ru_maxrss / 1024
+    subprocess.run([sys.executable, *map(str, arguments)], check=True)
+    return time.perf_counter() - started
 
 
 def main(packets: int = 3_000_000, meters: tuple[int, ...] = (1, 2)) -> None:
@@ -76,11 +73,11 @@ def main(packets: int = 3_000_000, meters: tuple[int, ...] = (1, 2)) -> None:
             repeats = max(1, round(packets / len(frames)))
             write_repeated(capture, frames, repeats)
             count = repeats * len(frames)
-            ours, memory = run(*flows)
-            theirs = min(run("-c", _NFSTREAM, capture, processes, count)[0] for processes in meters)
+            ours = run(*flows)
+            theirs = min(run("-c", _NFSTREAM, capture, processes, count) for processes in meters)
             speeds = (f"{count / seconds:,.0f}" for seconds in (ours, theirs))
-            rows.append((name, f"{count:,}", *speeds, f"{theirs / ours:.1f}x", f"{memory:.0f}"))
-    header = ("capture", "packets", "redoubt", "NFStream", "ratio", "redoubt MB")
+            rows.append((name, f"{count:,}", *speeds, f"{theirs / ours:.1f}x"))
+    header = ("capture", "packets", "redoubt", "NFStream", "ratio")
     show_table(f"Packets a second on {os.cpu_count()} cores", header, rows)
 
 

@@ -1,6 +1,7 @@
 """`redoubt inspect`: what a file holds, before anything is trained on it."""
 
 import json as json_text
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import pandas as pd
 from datamodules.flows import splits
 from datamodules.flows.files import open_flow_files, read_all, shared_features
 from datamodules.packets.formats import is_capture
+from datamodules.zeek.logs import describe_logs
 from experiments.console import show_table
 
 
@@ -21,7 +23,7 @@ def inspect(path: Path, *, label: str | None = None, json: bool = False) -> None
         label: The label column, where it has no usual name.
         json: Print JSON.
     """
-    facts = describe_capture(path) if path == Path("-") or is_capture(path) else describe_flows(path, label)
+    facts = describe_captures(path) or describe_logs(path, label) or describe_flows(path, label)
     if json:
         print(json_text.dumps(facts, indent=2))
         return
@@ -35,15 +37,31 @@ def inspect(path: Path, *, label: str | None = None, json: bool = False) -> None
         print(note)
 
 
-def describe_capture(path: Path) -> dict[str, Any]:
-    """Counts for a capture. Payload bytes are those sent in TCP and UDP packets, kept or not."""
+def describe_captures(path: Path) -> dict[str, Any] | None:
+    """Counts for the captures at a path, if it has any. Payload is what TCP and UDP sent, kept or not."""
+    files = sorted(file for file in path.rglob("*") if file.is_file()) if path.is_dir() else [path]
+    found = [file for file in files if file == Path("-") or is_capture(file)]
+    if not found:
+        return None
     from datamodules.packets.capture import Capture  # numba takes a second to load
 
-    capture = Capture(path)
-    for _ in capture:
-        pass
-    counts = ("format", "packets", "socket_packets", "payload_bytes", "skipped", "cut_off", "notes")
-    return {name: getattr(capture, name) for name in counts}
+    captures = [Capture(file) for file in found]
+    skipped, notes = Counter[str](), []
+    for capture in captures:
+        for _ in capture:
+            pass
+        skipped.update(capture.skipped)
+        notes += [f"{capture.name}: {note}" for note in capture.notes] if path.is_dir() else capture.notes
+    if others := len(files) - len(found):
+        notes.append(f"Left out {others:,} files that are not captures. Name one to inspect it.")
+    counts = ("packets", "socket_packets", "payload_bytes")
+    return {
+        "format": ", ".join(sorted({capture.format for capture in captures})),
+        "files": len(captures),
+        **{name: sum(getattr(capture, name) for capture in captures) for name in counts},
+        "skipped": dict(skipped),
+        "notes": notes,
+    }
 
 
 def describe_flows(path: Path, label: str | None) -> dict[str, Any]:

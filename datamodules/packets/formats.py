@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import IO
 
 from datamodules.errors import InputError
+from datamodules.tables.streams import check_expansion
 
 PACKET_LIMIT = 1 << 20  # bytes; tcpdump keeps at most a quarter of this
 BLOCK_LIMIT = 1 << 24  # bytes in a pcapng block of any kind
 INTERFACE_LIMIT = 4096
-EXPANSION_LIMIT, EXPANSION_GRACE = 200, 1 << 28  # times the gzip's size, once past this many bytes
 _CHUNK = 1 << 21
 
 PCAPNG = b"\n\r\r\n"
@@ -127,10 +127,6 @@ class Feed:
                     raise InputError(f"{self._name} is a damaged gzip file: {error}") from error
                 rest = member.unused_data if member.eof else member.unconsumed_tail
                 unpacked += len(plain)
-                if unpacked > max(EXPANSION_GRACE, EXPANSION_LIMIT * (packed - len(rest))):
-                    raise InputError(
-                        f"{self._name} unpacks to over {EXPANSION_LIMIT} times its size, which is the limit. "
-                        "If you trust it, unpack it first."
-                    )
+                check_expansion(self._name, unpacked, packed - len(rest))
                 yield plain
         self.cut_off |= not member.eof

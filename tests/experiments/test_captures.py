@@ -6,7 +6,10 @@ import sys
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 
+from datamodules.features.relations import as_kept
+from datamodules.flows.files import open_flow_files, read_all, shared_features
 from datamodules.packets import tracker
 from datamodules.packets.capture import Capture
 from datamodules.packets.meter import ACK, FIN, RST, SYN, as_published, measure
@@ -148,3 +151,60 @@ def test_inspect_counts_a_captures_packets(redoubt, traffic, capture):
     assert (facts["format"], facts["packets"], facts["socket_packets"]) == ("pcap", count, count)
     assert facts["payload_bytes"] == traffic.packets.size.sum()
     assert f"socket packets: {count:,}" in redoubt("inspect", capture)
+
+
+def test_inspect_adds_up_a_folder_of_captures(redoubt, tmp_path):
+    (tmp_path / "a.pcap").write_bytes(pcap(enumerate(CONNECTION)))
+    (tmp_path / "b.gz").write_bytes(gzip.compress(pcap([(0, out(payload=b"abc")), (1, bytes(60))])))
+    (tmp_path / "labels.csv").write_text("1;0\n")
+    facts = json.loads(redoubt("inspect", tmp_path, "--json"))
+    assert [facts[name] for name in ("files", "packets", "socket_packets", "payload_bytes")] == [2, 8, 7, 12]
+    assert facts["skipped"] == {"not IP": 1}
+    assert "Left out 1 files" in facts["notes"][-1]
+
+
+def test_inspect_knows_a_zeek_log(redoubt, tmp_path):
+    (tmp_path / "conn.log").write_text('{"proto": "tcp", "conn_state": "SF"}\n' * 3)
+    facts = json.loads(redoubt("inspect", tmp_path / "conn.log", "--json"))
+    assert "Zeek" in facts["format"]
+    assert facts["rows"] == 3
+
+
+def test_flows_of_real_captures_keep_the_relations_of_real_rows(real_data):
+    def kept(path, features=None):
+        files = open_flow_files(path)[0]
+        features = features or shared_features(files, others=False)
+        rows = read_all(files, features).features
+        rows = rows[rows["duration"] > 0].dropna()
+        return as_kept(features, torch.tensor(rows.to_numpy(np.float64).T))
+
+    published = kept(real_data / "cicids2017")
+    assert sum(len(feature.follows) for feature in published) > 50
+    for name in ("modbus/characterization_modbus_6RTU_with_operate.pcap", "formats/sll.pcap"):
+        assert kept(real_data / "captures" / name, published) == published
+
+
+def test_predict_on_a_capture_equals_predict_on_its_flows(redoubt, capture, tmp_path):
+    run = ("--run", tmp_path / "run")
+    redoubt(
+        "fit",
+        *run,
+        "--model",
+        "Standard",
+        "--model.width",
+        16,
+        "--data.flows",
+        1500,
+        "--trainer.max_epochs",
+        2,
+    )
+    redoubt("flows", capture, "--output", tmp_path / "flows.csv")
+    redoubt("predict", *run, "--data.path", tmp_path / "flows.csv", "--output", tmp_path / "a.csv")
+    redoubt("predict", *run, "--data.path", capture, "--output", tmp_path / "b.csv")
+    found = pd.read_csv(tmp_path / "b.csv")
+    assert found["Flow ID"].equals(pd.read_csv(tmp_path / "flows.csv")["Flow ID"])
+    pd.testing.assert_frame_equal(found, pd.read_csv(tmp_path / "a.csv"))
+
+    (tmp_path / "quiet.pcap").write_bytes(pcap([(0, bytes(60))]))
+    quiet = ("--data.path", tmp_path / "quiet.pcap", "--output", tmp_path / "c.csv")
+    assert "holds no rows" in redoubt("predict", *run, *quiet, fails=True)

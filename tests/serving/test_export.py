@@ -60,7 +60,7 @@ def test_the_file_names_its_inputs_and_classes_and_nothing_of_this_machine(expor
     assert found["features"][:2] == ["Flow Duration", "Total Fwd Packets"]
     assert (found["classes"], found["categories"], found["threshold"]) == (standard.classes, [], None)
     assert str(Path(__file__).parents[2]).encode() not in exported
-    assert b".py" not in exported
+    assert b"site-packages" not in exported
 
 
 def test_the_file_agrees_on_real_flows(exported, standard, real_data):

@@ -18,6 +18,7 @@ from datamodules.packets import formats
 from datamodules.packets.capture import Capture, address_texts
 from datamodules.packets.formats import is_capture
 from datamodules.packets.writer import frame, pcap
+from datamodules.tables import streams
 
 TCP4 = frame("10.1.2.3", "10.4.5.6", 1234, 80, b"hello, world", flags=0x18, window=77, header=32)
 UDP6 = frame("2001:db8::1", "2001:db8::2", 53, 5353, b"query", tcp=False)
@@ -202,9 +203,9 @@ def test_what_cannot_be_read_is_refused_by_name(data, message):
 def test_a_gzip_that_unpacks_past_the_limit_is_refused_early(monkeypatch):
     data = gzip.compress(pcap([]) + bytes(1 << 24), 6)
     assert read(data)[1].packets == 1 << 20
-    monkeypatch.setattr(formats, "EXPANSION_GRACE", 1 << 22)
+    monkeypatch.setattr(streams, "FREE_BYTES", 1 << 22)
     capture = Capture(io.BytesIO(data))
-    with pytest.raises(InputError, match="over 200 times its size"):
+    with pytest.raises(InputError, match="over 500 times its size"):
         list(capture)
     assert capture.packets < 1 << 19
 
