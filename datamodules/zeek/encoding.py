@@ -53,7 +53,7 @@ class Encoder:
         return np.ascontiguousarray(scaled, np.float32)
 
     def decode(self, encoded: Matrix) -> pd.DataFrame:
-        """Rows within the fitted range: known categories, whole counts, and durations in microseconds' steps."""
+        """Rows within the fitted range: known categories, whole counts, and whole microseconds."""
         low, high = np.array(self.low), np.array(self.high)
         values = low + (encoded.astype(np.float64).clip(-1, 1) + 1) / 2 * (high - low)
         rows = pd.DataFrame(values, columns=self.features)

@@ -3,10 +3,9 @@
 import io
 import json
 import re
-import zlib
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from lzma import LZMAError
 from pathlib import Path
 from typing import Any
 
@@ -17,19 +16,20 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from datamodules.errors import InputError
-from datamodules.tables import BLOCK_BYTES, Table, open_bytes, open_tables
+from datamodules.tables import BLOCK_BYTES, Table, naming_damage, open_bytes, open_tables
 from datamodules.zeek.fields import FEATURES, FIELDS, FLAGS, NUMBERS, UNSET, locate, tactics_in
 
 LONGEST_LINE = 1 << 20
 _NAME = re.compile(r"\.(log|labeled|(nd)?jsonl?|csv|tsv)(\.(gz|bz2|xz))?$|\.(parquet|zip)$", re.IGNORECASE)
 _BLANKS = pa.array(["", UNSET, "(empty)"])
 _TRUTHS = {"t": 1.0, "true": 1.0, "1": 1.0, "1.0": 1.0, "f": 0.0, "false": 0.0, "0": 0.0, "0.0": 0.0}
+_OFTEN_UNSET = ("service", "history", "duration", "orig_bytes", "resp_bytes", "missed_bytes", *FLAGS)
 _BOM = b"\xef\xbb\xbf"
 
 Columns = dict[str, pa.Array]
 
 
-class Log:
+class Log(ABC):
     """One source of connections.
 
     Attributes:
@@ -43,13 +43,13 @@ class Log:
     def __init__(self, label: str | None) -> None:
         self.label = label
 
-    @property
-    def holds_connections(self) -> bool:
-        return {"proto", "conn_state"} <= locate(self.columns).keys()
+    def notes(self) -> list[str]:
+        """What the last `batches` passed over."""
+        return []
 
     def batches(self, fields: Sequence[str] = FIELDS) -> Iterator[pd.DataFrame]:
         """Rows under Zeek's names. What is unset is NaN or `UNSET`; without labels, there is no `tactic`."""
-        try:
+        with naming_damage(self.name):
             for rows, columns in self._read(fields):
                 yield pd.DataFrame(
                     {
@@ -59,11 +59,10 @@ class Log:
                     },
                     index=pd.RangeIndex(rows),
                 )
-        except (pa.ArrowException, OverflowError) as error:
-            raise InputError(f"{self.name} cannot be read: {str(error)[:300]}") from error
 
+    @abstractmethod
     def _read(self, fields: Sequence[str]) -> Iterator[tuple[int, Columns]]:
-        raise NotImplementedError
+        """The size of each batch, and those of the fields that it has."""
 
     def _places(self, columns: list[str], fields: Sequence[str]) -> dict[str, int]:
         found = locate(columns, self.label)
@@ -107,13 +106,12 @@ class TableLog(Log):
         super().__init__(label)
         self.name, self.columns, self._table = table.name, table.columns, table
 
+    def notes(self) -> list[str]:
+        return self._table.notes()
+
     def _read(self, fields: Sequence[str]) -> Iterator[tuple[int, Columns]]:
         places = self._places(self.columns, fields)
-        # In text, an unset number may be Zeek's dash.
-        typed = self.name.lower().endswith(".parquet")
-        numbers = [
-            i for name, i in places.items() if typed and name in NUMBERS and self._table.holds_numbers(i)
-        ]
+        numbers = [place for field, place in places.items() if field in NUMBERS]
         for batch in self._table.batches(numbers, [i for i in places.values() if i not in numbers]):
             yield len(batch[places["proto"]]), {field: batch[i] for field, i in places.items()}
 
@@ -163,18 +161,17 @@ class JsonLog(Log):
         super().__init__(label)
         self.name, self._file = str(file), file
         seen = _keys(next(self._records()))
-        self.columns = seen + [name for name in FEATURES if name not in locate(seen)]
-        self._connections = {"proto", "conn_state"} <= locate(seen).keys()
-
-    @property
-    def holds_connections(self) -> bool:
-        return self._connections
+        self.columns = seen + [name for name in _OFTEN_UNSET if name not in locate(seen)]
 
     def _read(self, fields: Sequence[str]) -> Iterator[tuple[int, Columns]]:
+        self._places(self.columns, fields)
         for records in self._records():
             found = locate([*self.columns, *_keys(records)], self.label)
-            if not all(found["conn_state"] in record for record in records):
-                raise InputError(f"{self.name} has lines without conn_state. Keep only those of conn.log.")
+            telling = {found[name] for name in ("conn_state", "history", "orig_pkts")}
+            if any(telling.isdisjoint(record) for record in records):
+                raise InputError(
+                    f"{self.name} has lines that are not connections. Keep only those of conn.log."
+                )
             yield (
                 len(records),
                 {
@@ -204,21 +201,17 @@ class JsonLog(Log):
 
 def open_logs(path: Path, label: str | None = None) -> tuple[list[Log], list[str]]:
     """The connection logs in a file or below a folder, and a note on the other logs that lie among them."""
-    found = _open_all(path, label)
-    logs = [log for log in found if log.holds_connections]
+    logs, notes = _open_all(path, label)
     if not logs:
         raise InputError(f"{path} holds no Zeek connections: no file has the fields proto and conn_state.")
-    others = [Path(log.name).name for log in found if not log.holds_connections]
-    return logs, [
-        f"Left out {len(others)} files that are not conn logs, such as {others[0]}."
-    ] if others else []
+    return logs, notes
 
 
 def describe_logs(path: Path, label: str | None = None) -> dict[str, Any] | None:
     """The format, rows and labels of Zeek connections, or None where the path holds something else."""
-    if not any(log.holds_connections for log in _open_all(path, label)):
+    logs, notes = _open_all(path, label)
+    if not logs:
         return None
-    logs, notes = open_logs(path, label)
     rows, labels = 0, Counter[str]()
     for batch in (batch for log in logs for batch in log.batches(["tactic"])):
         rows += len(batch)
@@ -229,13 +222,17 @@ def describe_logs(path: Path, label: str | None = None) -> dict[str, Any] | None
         "files": len(logs),
         "rows": rows,
         "labels": dict(labels.most_common()),
-        "notes": notes,
+        "notes": notes + [note for log in logs for note in log.notes()],
     }
 
 
-def _open_all(path: Path, label: str | None) -> list[Log]:
+def _open_all(path: Path, label: str | None) -> tuple[list[Log], list[str]]:
     if not path.exists():
         raise InputError(f"{path} does not exist.")
+    if not path.is_dir() and not path.is_file():
+        raise InputError(
+            f"{path} is a pipe or a device, and a log is read more than once. Save it to a file."
+        )
     files = [path]
     if path.is_dir():
         files = [
@@ -245,30 +242,38 @@ def _open_all(path: Path, label: str | None) -> list[Log]:
             and _NAME.search(file.name)
             and not any(part[0] in "._" for part in file.relative_to(path).parts)
         ]
-    return [log for file in files for log in _logs_in(file, label)]
+    found = {file: _logs_in(file, label) for file in files}
+    others = [file.name for file, logs in found.items() if not logs]
+    notes = (
+        [f"Files left out, since they hold no connections: {len(others)}, such as {others[0]}."]
+        if others
+        else []
+    )
+    return [log for logs in found.values() for log in logs], notes
 
 
 def _logs_in(file: Path, label: str | None) -> list[Log]:
-    start = next(_blocks(file, 64, whole_lines=False), b"").lstrip()
+    with naming_damage(str(file)), open_bytes(file) as stream:
+        start = stream.read(1 << 16).removeprefix(_BOM).lstrip()
+    named = b"conn_state" in start.lower()
+    logs: list[Log] = []
     if start.startswith((b"#separator", b"#fields")):
-        return [TsvLog(file, label)]
-    if start.startswith(b"{"):
-        return [JsonLog(file, label)]
-    return [TableLog(table, label) for table in open_tables(file)] if start else []
+        logs = [TsvLog(file, label)] if named else []
+    elif start.startswith(b"{"):
+        logs = [JsonLog(file, label)] if named else []
+    elif named or file.suffix.lower() in (".parquet", ".pq", ".zip"):
+        logs = [TableLog(table, label) for table in open_tables(file)]
+    return [log for log in logs if {"proto", "conn_state"} <= locate(log.columns).keys()]
 
 
-def _blocks(file: Path, size: int = BLOCK_BYTES, whole_lines: bool = True) -> Iterator[bytes]:
-    try:
-        with open_bytes(file) as stream:
-            while block := stream.read(size):
-                rest = stream.readline(LONGEST_LINE) if whole_lines else b""
-                if len(rest) == LONGEST_LINE:
-                    raise InputError(
-                        f"{file} has a line of over {LONGEST_LINE:,} bytes, so it is no Zeek log."
-                    )
-                yield (block + rest).removeprefix(_BOM)
-    except (EOFError, OSError, zlib.error, LZMAError) as error:
-        raise InputError(f"{file} cannot be read: {error}") from error
+def _blocks(file: Path) -> Iterator[bytes]:
+    """Whole lines, some megabytes at a time."""
+    with naming_damage(str(file)), open_bytes(file) as stream:
+        while block := stream.read(BLOCK_BYTES):
+            rest = stream.readline(LONGEST_LINE)
+            if len(rest) == LONGEST_LINE:
+                raise InputError(f"{file} has a line of over {LONGEST_LINE:,} bytes, so it is no Zeek log.")
+            yield (block + rest).removeprefix(_BOM)
 
 
 def _keys(records: list[dict[str, Any]]) -> list[str]:

@@ -61,7 +61,7 @@ class UWFZeekData22(TacticStack):
             return simulate(self.seed)
         logs, skipped = open_logs(self.path, self.label)
         connections, notes = read_connections(logs, self.largest_class, self.seed)
-        self.notes += skipped + notes
+        self.notes += skipped + notes + [note for log in logs for note in log.notes()]
         return connections
 
     def training_set(self, tactic: str, among: Mask, features: Sequence[str], pooled: bool) -> TrainingSet:

@@ -137,4 +137,4 @@ def _answer(found: dict[str, Any]) -> str:
     if not compared:
         return "No GAN was compared with copying."
     wins = sum(bool(entry["gans_over_copy"]) for entry in compared)
-    return f"On held-out real connections, a GAN is shown to beat plain copying for {wins} of {len(compared)} tactics."
+    return f"On held-out connections, a GAN is shown to beat copying for {wins} of {len(compared)} tactics."

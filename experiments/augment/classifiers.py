@@ -1,6 +1,6 @@
 """The paper's five classifiers, fitted by scikit-learn or cuML and then held as plain arrays.
 
-Connections repeat their features a great deal, so each distinct row is fitted and scored once, with its count.
+Many connections have equal features, so each distinct row is fitted and scored once, with its count.
 """
 
 from dataclasses import dataclass

@@ -39,7 +39,7 @@ def draw(folder: Path) -> Path:
         .T.rename_axis("tactic")
         .reset_index()
         .drop(columns=["verdict", "gans_over_copy"]),
-        "The best honest F1 of many, so that score flatters them. A tactic without a score has not been validated.",
+        "The best honest F1 of many, which flatters them. Those of tactics without a score are unvalidated.",
     )
     return page.write(folder)
 
@@ -98,7 +98,8 @@ def _spread(table: pd.DataFrame, index: list[str], values: str, how: Any) -> pd.
 def _quality(page: Page, table: pd.DataFrame) -> None:
     caption = (
         "Valid: the fields agree with one another. Distance: energy distance to the held-out real rows. "
-        "Copies: within 1% of a training row in every feature. Seconds: to train one GAN, as its share of a stack."
+        "Copies: within 1% of a training row in every feature. "
+        "Seconds: to train one GAN, as its share of a stack."
     )
     page.table("quality", "Synthetic rows", table, caption, percent=["valid", "copies"])
 

@@ -27,7 +27,7 @@ _RESULTS = (
 
 
 class Choice(NamedTuple):
-    """What is kept for a tactic: its classifier, the method behind it, and that behind its rows in the table."""
+    """A tactic's classifier, the method behind it, and the method behind its rows in the augmented table."""
 
     classifier: str
     method: str

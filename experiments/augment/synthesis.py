@@ -66,7 +66,7 @@ def train_stack(
 
 @dataclass(frozen=True)
 class Synthesiser:
-    """Makes each source's synthetic rows. A GAN's are kept in `folder`, with their curves and time in `attrs`."""
+    """Makes synthetic rows. A GAN's are kept in `folder`, with its curves and seconds as their `attrs`."""
 
     data: UWFZeekData22
     folds: int

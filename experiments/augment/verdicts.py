@@ -91,7 +91,7 @@ def gans_over_copy(comparison: pd.DataFrame) -> list[str] | None:
 
 
 def _resampled_sums(flagged: NDArray[np.bool_], random: np.random.Generator) -> NDArray[np.float64]:
-    """Column sums, as they are and then in each resample of the rows. Few rows differ, so draw their counts."""
+    """Column sums, as they are and then in each resample. Few rows differ, so their counts are drawn."""
     patterns, places = distinct(flagged)
     counts = np.bincount(places)
     draws = np.vstack([counts, random.multinomial(len(flagged), counts / len(flagged), _RESAMPLES)])
