@@ -1,6 +1,8 @@
 """The metrics of GT-CSAT's section 5.3. Every rate is a fraction."""
 
 from collections.abc import Sequence
+from math import dist, sqrt
+from statistics import NormalDist, fmean
 from typing import Any
 
 import torch
@@ -11,11 +13,23 @@ from torchmetrics.functional.classification import (
     multiclass_recall,
 )
 
+_Z = NormalDist().inv_cdf(0.975)
 
-def scores(predictions: Tensor, labels: Tensor, classes: Sequence[str]) -> dict[str, Any]:
+
+def wilson(rate: float, rows: float) -> list[float]:
+    """Wilson's 95% interval for a rate that was seen on this many rows."""
+    centre, spread = rate + _Z**2 / (2 * rows), _Z * sqrt(rate * (1 - rate) / rows + (_Z / (2 * rows)) ** 2)
+    low, high = ((centre + side * spread) / (1 + _Z**2 / rows) for side in (-1, 1))
+    return [max(0.0, min(low, rate)), min(1.0, max(high, rate))]
+
+
+def scores(
+    predictions: Tensor, labels: Tensor, classes: Sequence[str], evidence: Tensor | None = None
+) -> dict[str, Any]:
     """Macro accuracy and F1 over the classes that have rows, the two error rates, and each class's figures.
 
-    A rate with no rows to measure it on is None.
+    A rate with no rows to measure it on is None. Each `interval` is the 95% one of the accuracy beside it.
+    `evidence` is how many rows each class's intervals rest on, where that is not all of them.
     """
     predictions, labels, count = predictions.cpu(), labels.cpu(), len(classes)
     confusion = multiclass_confusion_matrix(predictions, labels, count)
@@ -23,8 +37,14 @@ def scores(predictions: Tensor, labels: Tensor, classes: Sequence[str]) -> dict[
     f1 = multiclass_f1_score(predictions, labels, count, average=None)
     rows = confusion.sum(1)
     present = rows > 0
+    worth = rows if evidence is None else evidence
+    intervals = {k: wilson(recall[k].item(), worth[k].item()) for k in range(count) if present[k]}
+    rates = recall[present].tolist()
+    # The classes' margins add in quadrature on each side (Zou and Donner, 2008).
+    below, above = (dist(rates, ends) / len(rates) for ends in zip(*intervals.values(), strict=True))
     return {
-        "accuracy": recall[present].mean().item(),
+        "accuracy": fmean(rates),
+        "interval": [fmean(rates) - below, fmean(rates) + above],
         "f1": f1[present].mean().item(),
         "fnr": _share(confusion[1:, 0].sum(), rows[1:].sum()),
         "fpr": _share(confusion[0, 1:].sum(), rows[0]),
@@ -32,6 +52,7 @@ def scores(predictions: Tensor, labels: Tensor, classes: Sequence[str]) -> dict[
             name: {
                 "rows": int(rows[k]),
                 "accuracy": recall[k].item(),
+                "interval": intervals[k],
                 "f1": f1[k].item(),
                 "as_benign": int(confusion[k, 0]),
             }
@@ -42,9 +63,11 @@ def scores(predictions: Tensor, labels: Tensor, classes: Sequence[str]) -> dict[
     }
 
 
-def scores_under_attack(predictions: Tensor, labels: Tensor, classes: Sequence[str]) -> dict[str, Any]:
+def scores_under_attack(
+    predictions: Tensor, labels: Tensor, classes: Sequence[str], evidence: Tensor | None = None
+) -> dict[str, Any]:
     """`scores` under the names that they have for attacked rows."""
-    found = scores(predictions, labels, classes)
+    found = scores(predictions, labels, classes, evidence)
     del found["fpr"]
     passed = [
         one["as_benign"] / one["rows"] for name, one in found["per_class"].items() if name != classes[0]

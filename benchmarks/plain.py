@@ -120,7 +120,7 @@ class PlainGTCSAT(PlainStandard):
         with self.toggled_optimizer(generator_optimizer):
             fake = self.generator(noise, kinds) * self.deviation[kinds]
             loss = -self.critic(fake, kinds).mean()
-            records = project(self.space, self.mean[kinds] + fake)
+            records = project(self.space, self.mean[kinds] + fake.detach()) + (fake - fake.detach())
             if index % 10 == 0:
                 self.detector.eval()
                 loss = loss + 0.5 * cross_entropy(self.detector(records), torch.zeros_like(kinds))

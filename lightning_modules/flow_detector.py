@@ -1,6 +1,7 @@
 """The base of the methods that classify flows."""
 
 import math
+import sys
 from abc import abstractmethod
 from typing import Any
 
@@ -19,6 +20,7 @@ from datamodules.flows.module import FlowData
 from games.costs import Errors
 from lightning_modules.method import SCORE, Method
 from lightning_modules.networks.detector import ResidualDetector
+from lightning_modules.yardstick import yardstick
 
 UNREADABLE = "Unreadable"
 """The prediction for a row with an empty cell that no other feature settles."""
@@ -146,7 +148,11 @@ class FlowDetector(Method):
             surrogate = moved(self.data.parts["surrogate" if self.data.published else "val"], self.device)
             test = FlowBatch(batch.features.clone(), batch.labels.clone())
             trial = Trial(self.space, self.classes, test, surrogate, self.data.unseen, self.seed)
-            self.results = evaluate(self.detector, trial, self.attack_plan)
+            self.results = evaluate(self.detector, trial, self.attack_plan, _announce)
+        if self.attack_plan.yardstick and not self.data.other_data:
+            _announce("LightGBM")
+            self.results["yardstick"] = yardstick(self.data.parts, self.classes, self.seed)
+        _announce(None)
 
     def predict_step(self, batch: FlowRows, index: int) -> pd.DataFrame:
         return pd.concat([batch.identifiers, self.verdicts(self.probabilities(batch.features))], axis=1)
@@ -167,3 +173,9 @@ class FlowDetector(Method):
                 "attack_probability": probabilities[:, 1:].sum(1).clamp_max(1).numpy(),
             }
         )
+
+
+def _announce(work: str | None) -> None:
+    """Say on a terminal's last line what a test is doing, or clear it."""
+    if sys.stderr.isatty():
+        print("\r\033[K" + (f"Testing: {work}" if work else ""), end="", file=sys.stderr, flush=True)

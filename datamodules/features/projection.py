@@ -4,6 +4,9 @@ It works in raw units: clip to the observed ranges, round the counts, then enfor
 relation and an observed range disagree, the relation wins. Gradients pass through all of it.
 """
 
+from copy import copy
+from typing import Self
+
 import torch
 from torch import Tensor
 
@@ -48,6 +51,20 @@ class Neighbourhood:
         high = torch.where(space.leverage.isfinite(), high.minimum(raw * most), high)
         self._low = torch.where(space.can_fall, space.rounded(low, torch.ceil).minimum(raw), raw)
         self._high = torch.where(space.can_rise, space.rounded(high, torch.floor).maximum(raw), raw)
+
+    def room(self) -> tuple[Tensor, Tensor]:
+        """How far down and up each numeric feature can be pushed directly, in standard deviations."""
+        space = self.space
+        down, up = ((space.scale(limit) - self._scaled) * ~space.derived for limit in (self._low, self._high))
+        return down.float(), up.float()
+
+    def take(self, index: Tensor) -> Self:
+        """The neighbourhood of some of the rows."""
+        part = copy(self)
+        part.origin, part._scaled = self.origin[index], self._scaled[index]
+        part._low, part._high = self._low[index], self._high[index]
+        part._slack = [slack.index_select(-1, index) for slack in self._slack]
+        return part
 
     def project(self, rows: Tensor) -> Tensor:
         """Reachable rows near these."""

@@ -1,6 +1,12 @@
 """The residual detector that all flow methods share (GT-CSAT, section 4.2)."""
 
+from collections.abc import Iterable
+from copy import copy
+from typing import Any, Self
+
+import torch
 from torch import Tensor, nn
+from torch.nn.functional import gelu, linear
 
 from lightning_modules.networks.layers import Dropout
 
@@ -34,3 +40,31 @@ class ResidualDetector(nn.Module):
 
     def forward(self, rows: Tensor) -> Tensor:
         return self.head(self.blocks(self.stem(rows)))  # type: ignore[no-any-return]
+
+    def folded(self) -> Self:
+        """A twin for searches to call until the weights change, which answers as in evaluation.
+
+        Its blocks are frozen, with their batch normalisation folded into the weights. It shares the rest.
+        """
+        twin = copy(self)
+        twin._modules = self._modules | {"blocks": _FoldedBlocks(self.blocks)}
+        return twin
+
+
+class _FoldedBlocks(nn.Module):
+    def __init__(self, blocks: Iterable[Any]) -> None:
+        super().__init__()
+        self.layers = [(_fold(*block.first), _fold(*block.second)) for block in blocks]
+
+    def forward(self, rows: Tensor) -> Tensor:
+        for first, second in self.layers:
+            rows = gelu(linear(gelu(linear(rows, *first)), *second).add_(rows))
+        return rows
+
+
+@torch.no_grad()
+def _fold(layer: nn.Linear, norm: nn.BatchNorm1d) -> tuple[Tensor, Tensor]:
+    assert norm.running_mean is not None
+    assert norm.running_var is not None
+    gain = norm.weight * (norm.running_var + norm.eps).rsqrt()
+    return layer.weight * gain[:, None], norm.bias - norm.running_mean * gain

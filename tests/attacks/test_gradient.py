@@ -1,9 +1,8 @@
 import pytest
 import torch
 
-from attacks.evaluation import run
 from attacks.gradient import FGSM, PGD
-from attacks.judge import judge
+from attacks.judge import judge, run
 from attacks.scores import scores
 from attacks.threat import Threat
 from datamodules.batches import take
@@ -20,7 +19,7 @@ def test_fgsm_takes_the_closed_form_step_on_a_linear_model():
 def test_pgd_fools_the_model_within_its_budget_and_its_own_features(standard, cloud):
     test = cloud.parts["test"]
     rows = take(test, test.labels > 0)
-    verdict = run(PGD(), standard, Threat(0.5, cloud.space), rows, torch.Generator().manual_seed(0))
+    verdict = run(PGD(), standard, Threat(0.5, cloud.space), rows)
     change = verdict.rows - rows.features
     assert change.abs().max() <= 0.5 + 1e-5
     assert not change[:, ~cloud.space.can_rise].any()

@@ -1,0 +1,43 @@
+"""Attack some of the rows, and let each speak for its like."""
+
+import torch
+from torch import Tensor
+
+from datamodules.batches import FlowBatch, take
+
+
+class Subset:
+    """At most `most` attack rows of each class that the model treats alike when clean.
+
+    Rows that are left out take the verdicts of drawn ones with their class and clean prediction, so estimates
+    need no weights and never exceed clean accuracy. For one seed, a smaller subset lies within a larger.
+
+    Attributes:
+        index: The drawn rows' places among the test rows.
+        rows: The drawn rows.
+        whole: Whether every attack row was drawn.
+    """
+
+    def __init__(self, test: FlowBatch, clean: Tensor, most: int | None, seed: int) -> None:
+        labels, self._clean = test.labels, clean
+        order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(seed)).to(labels.device)
+        order = order[labels[order] > 0]
+        strata = (labels * (clean.max() + 1) + clean)[order]
+        self._speaker = torch.arange(len(labels), device=labels.device)
+        for stratum in strata.unique():
+            members = order[strata == stratum]
+            turns = torch.arange(len(members), device=labels.device) % (most or len(members))
+            self._speaker[members] = members[turns]
+        self.index = self._speaker[order].unique()
+        self.rows = take(test, self.index)
+        self.whole = len(self.index) == len(order)
+        self._labels = labels
+
+    def spread(self, predictions: Tensor) -> Tensor:
+        """A class for every test row, from those of the drawn rows. Benign rows keep their clean one."""
+        return self._clean.index_copy(0, self.index, predictions)[self._speaker]
+
+    def evidence(self) -> Tensor:
+        """For each class, how many independent rows its estimate is worth (Kish's effective sample size)."""
+        voices = self._speaker.bincount(minlength=len(self._labels)).double()
+        return self._labels.bincount(voices).square() / self._labels.bincount(voices.square()).clamp_min(1)

@@ -1,0 +1,3 @@
+# Adversarial training with PGD-10 in a ball of 0.05.
+model:
+  class_path: ATPGD

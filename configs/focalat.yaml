@@ -1,0 +1,3 @@
+# Adversarial training with the focal loss, gamma 2.
+model:
+  class_path: FocalAT

@@ -1,0 +1,3 @@
+# Adversarial training against an IDSGAN that is trained first and then frozen.
+model:
+  class_path: IDSGANAT

@@ -1,0 +1,65 @@
+"""The base of the methods that train on changed copies of their rows."""
+
+import math
+from abc import abstractmethod
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from attacks.base import log_odds, searchable
+from attacks.gradient import climb
+from attacks.threat import Reach, Threat
+from datamodules.batches import FlowBatch
+from datamodules.errors import InputError
+from lightning_modules.flow_detector import FlowDetector
+
+
+def training_pgd(model: FlowDetector, batch: FlowBatch, budget: float, steps: int) -> Tensor:
+    """Each row pushed toward any wrong class, under the rules of `step`."""
+    reach, detector = training_reach(model, batch, budget), searchable(model.detector)
+    return climb(
+        lambda rows: log_odds(detector(rows), batch.labels, "wrong"),
+        reach,
+        reach.anywhere(model.random),
+        steps,
+    )
+
+
+def training_reach(model: FlowDetector, batch: FlowBatch, budget: float) -> Reach:
+    """The threat to train against. It leaves the relations out, so it is wider than a test's, and free."""
+    return Threat(budget, model.space, relations=False).around(batch.features)
+
+
+class AdversarialDetector(FlowDetector):
+    """A detector that sees each row twice, real and changed.
+
+    Benign rows are changed too: if only attacks were, the detector would learn to flag the change.
+
+    Args:
+        budget: The L-infinity budget in training, in standard deviations (epsilon).
+    """
+
+    def __init__(self, budget: float = 0.05, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        if not 0 <= budget < math.inf:
+            raise ValueError("The budget must be a number of 0 or more.")
+        self.budget = budget
+
+    @abstractmethod
+    def adversary(self, batch: FlowBatch) -> Tensor:
+        """A changed row for each of the batch's."""
+
+    def on_fit_start(self) -> None:
+        if not self.space.can_rise.any():
+            raise InputError(
+                f"{type(self).__name__} needs features that can move. List them with --data.movable."
+            )
+
+    def both(self, batch: FlowBatch) -> Tensor:
+        """The logits of the real rows and then of the changed ones, under one batch's statistics."""
+        return self(torch.cat([batch.features, self.adversary(batch)]))  # type: ignore[no-any-return]
+
+    def loss(self, batch: FlowBatch) -> Tensor:
+        return cross_entropy(self.both(batch), batch.labels.repeat(2))

@@ -1,0 +1,44 @@
+"""TRADES: clean accuracy, traded against a smooth boundary."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from attacks.base import searchable
+from attacks.gradient import climb
+from datamodules.batches import FlowBatch
+from games.costs import divergence
+from lightning_modules.adversarial import training_reach
+from lightning_modules.methods.atpgd import ATPGD
+
+_NUDGE = 1e-3  # the divergence has no slope at the real row
+
+
+class TRADES(ATPGD):
+    """Classify real rows, and answer alike for the nearby row that differs most (Zhang et al., 2019).
+
+    Args:
+        smoothness_weight: The weight of the KL divergence (beta).
+    """
+
+    def __init__(self, smoothness_weight: float = 6.0, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        if not smoothness_weight >= 0:
+            raise ValueError("smoothness_weight must be 0 or more.")
+        self.smoothness_weight = smoothness_weight
+
+    def loss(self, batch: FlowBatch) -> Tensor:
+        clean, attacked = self.both(batch).chunk(2)
+        return (
+            cross_entropy(clean, batch.labels) + self.smoothness_weight * divergence(clean, attacked).mean()
+        )
+
+    def adversary(self, batch: FlowBatch) -> Tensor:
+        detector = searchable(self.detector)
+        with torch.no_grad():
+            clean = detector(batch.features)
+        start = batch.features + torch.empty_like(batch.features).normal_(0, _NUDGE, generator=self.random)
+        reach = training_reach(self, batch, self.budget)
+        return climb(lambda rows: divergence(clean, detector(rows)), reach, start, self.attack_steps)
