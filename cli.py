@@ -30,6 +30,7 @@ COMMANDS = {
     "gateway": ("serving.gateway:gateway", "Run a TCP proxy that enforces a socket detector's decisions."),
     "sweep": ("experiments.sweep:sweep", "Fit and test a grid of settings over several seeds."),
     "report": ("experiments.report:report", "Write one page that compares runs."),
+    "workspace": ("experiments.workspace:workspace", "Save a dashboard of the cost game in a W&B project."),
 }
 
 
