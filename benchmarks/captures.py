@@ -21,10 +21,8 @@ _REPEAT_SECONDS = 4000  # longer than either sample, and than a flow's timeout
 # NFStream is spared its protocol detection and the writing of a file.
 _NFSTREAM = """
 import sys, nfstream
-flows = nfstream.NFStreamer(
-    sys.argv[1], statistical_analysis=True, n_dissections=0, active_timeout=120, n_meters=int(sys.argv[2])
-)
-assert sum(flow.bidirectional_packets for flow in flows) == int(sys.argv[3])
+flows = nfstream.NFStreamer(sys.argv[1], statistical_analysis=True, n_dissections=0, active_timeout=120)
+assert sum(flow.bidirectional_packets for flow in flows) == int(sys.argv[2])
 """
 
 
@@ -55,12 +53,11 @@ def run(*arguments: object) -> float:
     return time.perf_counter() - started
 
 
-def main(packets: int = 3_000_000, meters: tuple[int, ...] = (1, 2)) -> None:
+def main(packets: int = 1_000_000) -> None:
     """Time both as whole commands, on simulated captures that the system has cached.
 
     Args:
         packets: About how many packets each capture has.
-        meters: The numbers of NFStream's processes to try. The fastest counts.
     """
     rows = []
     with tempfile.TemporaryDirectory() as folder:
@@ -74,7 +71,7 @@ def main(packets: int = 3_000_000, meters: tuple[int, ...] = (1, 2)) -> None:
             write_repeated(capture, frames, repeats)
             count = repeats * len(frames)
             ours = run(*flows)
-            theirs = min(run("-c", _NFSTREAM, capture, processes, count) for processes in meters)
+            theirs = run("-c", _NFSTREAM, capture, count)
             speeds = (f"{count / seconds:,.0f}" for seconds in (ours, theirs))
             rows.append((name, f"{count:,}", *speeds, f"{theirs / ours:.1f}x"))
     header = ("capture", "packets", "redoubt", "NFStream", "ratio")

@@ -18,7 +18,7 @@ from experiments.console import show_table
 from experiments.runs import hardware
 from lightning_modules.flow_detector import FlowDetector
 
-_ROUNDS = 7
+_ROUNDS = 5
 
 
 def milliseconds(*calls: Callable[[], object], number: int) -> list[float]:
@@ -27,13 +27,14 @@ def milliseconds(*calls: Callable[[], object], number: int) -> list[float]:
     return [1000 * median(seconds) / number for seconds in zip(*rounds, strict=True)]
 
 
-def main(run: Path, exported: Path, flows: Path) -> None:
+def main(run: Path, exported: Path, flows: Path, most: int | None = None) -> None:
     """Time a run's detector and its export, and count the rows on which they disagree.
 
     Args:
         run: The folder of a fit.
         exported: What `redoubt export` wrote for it.
         flows: Flow tables with the detector's features.
+        most: Use only this many of their rows.
     """
     torch.set_num_threads(1)
     model = load_model(run)
@@ -48,6 +49,7 @@ def main(run: Path, exported: Path, flows: Path) -> None:
         return {"features": np.ascontiguousarray(table[space.names].to_numpy(np.float32)), **texts}
 
     table = read_all(open_flow_files(flows)[0], space.features).features.sample(frac=1, random_state=0)
+    table = table.iloc[:most]
     expected = model.probabilities(table)
     predictions, probabilities, _ = session.run(None, inputs(table))
     print(
@@ -55,7 +57,7 @@ def main(run: Path, exported: Path, flows: Path) -> None:
         f"probabilities by at most {np.nanmax(np.abs(probabilities - expected.numpy())):.1e}."
     )
     rows = []
-    for size, number in (1, 200), (32, 30), (256, 8), (4096, 1):
+    for size, number in (1, 200), (32, 20), (1024, 1):
         batch = table.iloc[:size]
         with torch.inference_mode():
             ours, network, whole = milliseconds(
