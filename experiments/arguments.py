@@ -45,7 +45,10 @@ def call(function: Callable[..., Any], command: str, arguments: Sequence[str]) -
         for word in arguments
     ]
     spelled, settings = _other_flags(spelled, parameters) if every != parameters else (spelled, {})
-    options = parser.instantiate(parser.parse_args(with_shipped_configs(spelled)))
+    try:
+        options = parser.instantiate(parser.parse_args(with_shipped_configs(spelled)))
+    except ValueError as error:  # from the checks of an option's dataclass
+        raise InputError(str(error)) from error
     values = {name: options[name] for name in parameters}
     positional = [value for name in listed for value in values.pop(name)]
     function(*positional, **values, **settings)

@@ -113,6 +113,10 @@ class ParsedCommand(LightningCLI):
         for before, word in reversed(list(pairwise(flags))):
             if before in ("--config", "-c") and not named:
                 named = _short_name(Path(word).read_bytes(), "model")
+        for flag, known in (("--model", all_methods()), ("--data", all_sources())):
+            given = peek(flags, flag) or ""
+            if given.isidentifier() and given not in known and not Path(given).exists():
+                raise InputError(f"There is no {flag} {given}. Choose from {', '.join(sorted(known))}.")
         method = all_methods().get(named, FlowDetector)
         if {"WANDB_SWEEP_ID", "WANDB_RUN_ID"} <= os.environ.keys():  # `wandb agent` cannot name folders
             flags = ["--run", "runs/{WANDB_SWEEP_ID}/{WANDB_RUN_ID}".format_map(os.environ), *flags]
@@ -126,6 +130,8 @@ class ParsedCommand(LightningCLI):
         self.run = None if self.options.run is None else Run(self.options.run)
         if self.options.threads is not None and self.options.threads < 1:
             raise InputError("--threads must be at least 1.")
+        if self.options.model is None:
+            raise InputError(f"Name a --model: {', '.join(sorted(all_methods()))}.")
         dumped = yaml.safe_load(self._parser(self.name).dump(self.options, skip_unset=False))
         self.settings: dict[str, Any] = {
             key: dumped[key] for key in ("seed_everything", "threads", "model", "data", "trainer")

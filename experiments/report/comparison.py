@@ -8,7 +8,7 @@ from experiments.report.page import Page
 
 _ATTACKERS = {
     "attacks.traffic.asr": "the attacker pads, delays and adds packets",
-    "worst_case.asr": "each takes its worst attack in the ball",
+    "worst_case.asr": "each is given its worst attack in the ball",
     "clean.fnr": "nobody tries to evade it",
 }
 _FLOW_SECTIONS = (
@@ -17,6 +17,7 @@ _FLOW_SECTIONS = (
     robustness.add_budgets,
     robustness.add_evasions,
     robustness.add_classes,
+    robustness.add_checks,
     tradeoffs.add_pareto,
     tradeoffs.add_ablations,
     tradeoffs.add_sensitivity,
@@ -30,15 +31,11 @@ def comparison(groups: Sequence[Group], notes: Sequence[str] = ()) -> Page:
     for group in groups:
         parts.setdefault(group.data, []).append(group)
     subject = groups[0].label if len(groups) == 1 else f"{len({group.label for group in groups})} methods"
-    warnings = [
-        f"{group.label} was not attacked. {why}"
-        for group in groups
-        if (why := group.first.get("not_attacked"))
-    ]
+    caveats = dict.fromkeys(text for group in groups for text in robustness.caveats(group))
     page = Page(
         f"{subject} on {' and '.join(parts)}",
         " ".join(answer(part) for part in parts.values()),
-        [*notes, *warnings],
+        [*notes, *caveats],
     )
     for number, (data, part) in enumerate(parts.items(), 1):
         suffix = f"-{number}" if len(parts) > 1 else ""
@@ -64,6 +61,8 @@ def answer(groups: Sequence[Group]) -> str:
         + ("" if alarms is None else f", at a false-alarm rate of {alarms:.2%}")
         + (f" (mean of {len(best.runs)} seeds)." if len(best.runs) > 1 else " (one seed).")
     )
+    if key != "clean.fnr":
+        text += f" With no evasion, {best.mean('clean.fnr'):.1%} pass."
     if others:
         worst = others[-1]
         price = "" if (alarms := worst.mean("clean.fpr")) is None else f" at {alarms:.2%}"
@@ -85,16 +84,16 @@ def _add_headline(page: Page, data: str, groups: Sequence[Group], suffix: str) -
         )
         return
     caption = (
-        f"Percent of {groups[0].first['rows']['test']:,} test rows, as mean ± deviation over seeds. Accuracy is "
-        "the mean over classes. Robust accuracy and passing in the ball are means over the ball's attacks; the "
-        "worst case takes each row's worst. The last column is for benign flows that were padded and delayed."
+        f"In percent, on {groups[0].first['rows']['test']:,} test rows: mean ± deviation over seeds. "
+        "Accuracy is the mean over classes. Robust accuracy and passing in the ball are means over the "
+        "ball's attacks, and the worst case takes each row's worst."
     )
-    if "false alarms, changed" not in shown:
-        caption = caption.rpartition(" The last")[0]
+    if "false alarms, changed" in shown:
+        caption += " The last column is for benign flows that were padded and delayed."
     page.table(f"results{suffix}", f"Results on {data}", shown, caption, numbers=numbers)
     shown, numbers = tables.differences(groups[1:], groups[0])
     if not numbers.empty:
-        caption = "In points, seed by seed, with a 95% interval for the seeds' chance. One that holds 0 shows no difference."
+        caption = "In points, paired by seed. A 95% interval that holds 0 does not show a difference."
         page.table(f"differences{suffix}", f"Against {groups[0].label}", shown, caption, numbers=numbers)
 
 

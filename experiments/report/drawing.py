@@ -29,7 +29,7 @@ def band(axes: Axes, seeds: pd.DataFrame, **style: Any) -> None:
 
 
 def bars(axes: Axes, methods: dict[str, pd.DataFrame]) -> None:
-    """For each column a cluster of bars, one for each method: the mean over its seeds, and their deviation."""
+    """For each column a cluster of bars, one for each method: its seeds' mean and deviation."""
     names = list(dict.fromkeys(name for seeds in methods.values() for name in seeds))
     width = 0.8 / len(methods)
     for index, (label, seeds) in enumerate(methods.items()):

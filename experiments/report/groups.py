@@ -115,7 +115,7 @@ class Group:
 
 
 def grouped(folders: Sequence[Path]) -> list[Group]:
-    """The runs' groups, in the order given. A repeat of a group's seed is no new evidence, and is left out."""
+    """The runs' groups, in the order given. A repeat of a seed is no new evidence, and is left out."""
     found: dict[str, dict[int, Tested]] = {}
     for run in map(Tested, folders):
         key = json.dumps(

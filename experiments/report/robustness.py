@@ -1,6 +1,6 @@
 """What the attacks found: by attack, by budget and by class."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -29,26 +29,27 @@ def add_attacks(page: Page, groups: Sequence[Group], suffix: str) -> None:
 
 
 def add_budgets(page: Page, groups: Sequence[Group], suffix: str) -> None:
-    readers: dict[str, Callable[[Results], dict[float, float]]] = {
-        "budget of the ball, in deviations": _by_budget,
-        "extra bytes, at most": partial(_by_overhead, "bytes"),
-        "times as long, at most": partial(_by_overhead, "time"),
+    readers: dict[tuple[str, str], Callable[[Results], dict[float, float]]] = {
+        ("PGD under the feature rules", "budget, in deviations"): partial(_by_budget, "rules"),
+        ("PGD without them", "budget, in deviations"): partial(_by_budget, "unconstrained"),
+        ("Changed traffic, by size", "extra bytes, at most"): partial(_by_overhead, "bytes"),
+        ("Changed traffic, by time", "times as long, at most"): partial(_by_overhead, "time"),
     }
     readers = {name: read for name, read in readers.items() if any(read(group.first) for group in groups)}
     if not readers:
         return
     caption = "The share of attack rows that pass as benign, as the attacker may do more."
-    with page.figure(f"budgets{suffix}", "What gets past, by budget", caption, len(readers)) as axes:
-        for panel, (name, read) in zip(axes, readers.items(), strict=True):
+    with page.figure(f"budgets{suffix}", "What gets past, by budget", caption, len(readers), 2, 2.7) as axes:
+        for panel, ((title, unit), read) in zip(axes, readers.items(), strict=True):
             seeds = {index: group.over_seeds(read) for index, group in enumerate(groups) if read(group.first)}
             for index, found in seeds.items():
                 band(panel, found, label=groups[index].label, **look(index))
             limits = [limit for found in seeds.values() for limit in found if limit > 0]
             if limits and max(limits) > 50 * min(limits):
                 panel.set_xscale("symlog", linthresh=min(limits))
-                ticks = [0, *sorted(set(limits))[1::2]]
+                ticks = sorted({limit for found in seeds.values() for limit in found})
                 panel.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
-            panel.set(xlabel=name, ylim=(0, None))
+            panel.set(title=title, xlabel=unit, ylim=(0, None))
         in_percent(axes)
 
 
@@ -82,12 +83,66 @@ def add_evasions(page: Page, groups: Sequence[Group], suffix: str) -> None:
         page.table(f"evasions{suffix}", "How the traffic attacker got past", table, caption)
 
 
+def add_checks(page: Page, groups: Sequence[Group], suffix: str) -> None:
+    """How far to trust the figures: intervals for the test rows, a yardstick, and masked gradients."""
+    first = groups[0].first
+    found = {"clean": first["clean"]} | first["attacks"] if len(groups) == 1 else {}
+    found |= {f"{name.replace('_', ', ')}, clean": one for name, one in first.get("yardstick", {}).items()}
+    rows = [
+        (
+            name,
+            one.get("accuracy", one.get("robust_accuracy")),
+            *one["interval"],
+            one.get("fnr", one.get("asr")),
+        )
+        for name, one in found.items()
+        if "interval" in one
+    ]
+    if rows:
+        table = pd.DataFrame(rows, columns=["test", "macro accuracy", "from", "to", "pass as benign"])
+        caption = "The first seed, with the 95% interval that the number of test rows allows."
+        page.table(
+            f"intervals{suffix}", "Intervals and yardsticks", table, caption, percent=table.columns[1:]
+        )
+    checks = [
+        (group.label, check["name"], check["suspicious"], check["finding"])
+        for group in groups
+        for run in group.runs
+        for check in run.results.get("masking", [])
+    ]
+    if checks:
+        every = pd.DataFrame(checks, columns=["method", "sign", "shown", "finding"])
+        signs = every.groupby(["method", "sign"], sort=False)["shown"].agg(
+            lambda seeds: f"{seeds.sum()} of {len(seeds)}"
+        )
+        caption = "The seeds that show each sign. A model that shows one may only seem robust."
+        table = signs.unstack(sort=False).reset_index()
+        page.table(f"masking{suffix}", "Signs of masked gradients", table, caption, numbers=every)
+
+
+def caveats(group: Group) -> Iterator[str]:
+    """What a reader must know before trusting this group's figures."""
+    for results in (run.results for run in group.runs):
+        if why := results.get("not_attacked"):
+            yield f"{group.label} was not attacked. {why}"
+        for name, why in results.get("skipped", {}).items():
+            yield f"The attack {name} did not run. {why}"
+        if results.get("rules") is False:
+            yield f"{group.label} faced attacks that no feature rule binds."
+        if subset := results.get("subset"):
+            yield f"Attacks in the ball ran on {subset['attacked']:,} of {subset['of']:,} attack rows, drawn at random."
+        if any(check["suspicious"] for check in results.get("masking", [])):
+            yield f"{group.label} shows a sign of masked gradients, so its robust accuracy may be too high."
+        if budget := results.get("attacks", {}).get("pgd", {}).get("budget"):
+            yield f"The ball lets each feature move by {budget:g} standard deviations."
+
+
 def _passing(results: Results) -> dict[str, float]:
     return {"none": results["clean"]["fnr"]} | {name: one["asr"] for name, one in results["attacks"].items()}
 
 
-def _by_budget(results: Results) -> dict[float, float]:
-    return {}
+def _by_budget(kind: str, results: Results) -> dict[float, float]:
+    return {point["budget"]: point["asr"] for point in results.get("curve", {}).get(kind, [])}
 
 
 def _by_overhead(kind: str, results: Results) -> dict[float, float]:

@@ -80,7 +80,7 @@ def add_sensitivity(page: Page, groups: Sequence[Group], suffix: str) -> None:
 
 
 def _curves(groups: Sequence[Group]) -> dict[tuple[str, str], dict[float, Group]]:
-    """For each model and numeric setting with three values or more, the groups that differ in nothing else."""
+    """For each model's numeric setting with three values or more, the groups that differ in no other."""
     curves = {
         (model, key): {
             value: group

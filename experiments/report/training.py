@@ -23,8 +23,8 @@ def add_costs(page: Page, groups: Sequence[Group], suffix: str) -> None:
     if not playing:
         return
     caption = (
-        "Each cost answers the validation rate below it, whose target is dotted. Epochs count from the end of "
-        "pre-training. A band runs from the least seed to the greatest."
+        "Each cost answers the validation rate below it, whose target is dotted. Epochs count from the end "
+        "of pre-training. A band runs from the least seed to the greatest."
     )
     with page.figure(f"costs{suffix}", "Cost weights", caption, panels=4, columns=2, height=2.6) as axes:
         for column, (error, (cost, rate)) in enumerate(_ERRORS.items()):
@@ -60,7 +60,7 @@ def add_timing(page: Page, groups: Sequence[Group], suffix: str) -> None:
     fits = (run.fit for group in groups for run in group.runs)
     hardware = sorted({str(fit.record().get("hardware")) for fit in fits if fit.finished})
     caption = (
-        f"Trained on {'; '.join(hardware)}. Trials that ran at once share the machine, and each takes longer. "
+        f"Trained on {'; '.join(hardware)}. Trials that run at once slow each other. "
         "A verdict is the network's, for one row on the CPU that wrote this page."
     )
     shown, numbers = tables.over_seeds(timed, percent=False)

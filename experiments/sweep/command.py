@@ -83,9 +83,9 @@ def _outcomes(
     processes, share = share_cores(joblib.cpu_count(only_physical_cores=True), len(trials), workers, threads)
     share = (threads or 1) if ray is not None else share
     reader, work = Reader(), []
-    for variant, seeds in groupby(
-        (trial for trial in trials if not trial.tested), lambda trial: trial.variant
-    ):
+    for variant, group in groupby(trials, lambda trial: trial.variant):
+        if not (seeds := [trial for trial in group if not trial.tested]):
+            continue
         try:
             data, accelerator = reader.prepare(variant)
         except Exception as error:
@@ -110,7 +110,8 @@ def _sum_up(folder: Path, trials: Sequence[Trial], failures: dict[str, str]) -> 
     write_csv(folder / "differences.csv", summary.differences())
     tested = [found for trial in trials if (found := trial.tested)]
     notes = [
-        f"The trial {name} failed, and is left out: {failure}" for name, failure in sorted(failures.items())
+        f"Left out: {', '.join(sorted(name for name in failures if failures[name] == failure))}. {failure}"
+        for failure in sorted(set(failures.values()))
     ]
     page = write_report(tested, folder, notes)
     groups = grouped(tested)

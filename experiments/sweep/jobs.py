@@ -86,7 +86,7 @@ class Job:
         trial, folder = self.trial, self.trial.run.folder
         if not Run(trial.sweep).config.exists():
             raise InputError(f"This machine does not see {trial.sweep}. Put --run on a shared file system.")
-        _wait_for(trial.run)
+        wait_for(trial.run)
         shared = [f"--run={folder}", f"--threads={self.threads}", f"--trainer.accelerator={self.accelerator}"]
         with Tracker(self.project, folder, trial.sweep.name, trial.variant.name) as tracker:
             flags = [*trial.variant.flags("fit"), *shared, f"--seed_everything={trial.seed}"]
@@ -108,7 +108,7 @@ def reason(error: Exception) -> str:
     return text if isinstance(error, InputError) else f"{type(error).__name__}: {text}"
 
 
-def _wait_for(run: Run) -> None:
+def wait_for(run: Run) -> None:
     """The workers of a killed sweep outlive it by a moment, and hold their trials' locks until they go."""
     for _ in range(_PATIENCE):
         with suppress(InputError), run.locked():

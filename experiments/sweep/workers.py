@@ -75,7 +75,7 @@ def on_ray(work: Work, address: str) -> Iterator[Outcome]:
         raise InputError("--ray takes a running cluster's HOST:PORT. Without it, a sweep uses this machine.")
     try:
         ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
-    except (ConnectionError, ValueError, RuntimeError) as error:
+    except (ConnectionError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
         raise InputError(f"No Ray cluster answers at {address}: {error}") from error
     try:
         task = ray.remote(max_retries=_RETRIES)(_run)
