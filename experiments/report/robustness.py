@@ -130,7 +130,7 @@ def caveats(group: Group) -> Iterator[str]:
         if results.get("rules") is False:
             yield f"{group.label} faced attacks that no feature rule binds."
         if subset := results.get("subset"):
-            yield f"Attacks in the ball ran on {subset['attacked']:,} of {subset['of']:,} attack rows, drawn at random."
+            yield f"The ball's attacks met {subset['attacked']:,} of {subset['of']:,} rows, drawn at random."
         if any(check["suspicious"] for check in results.get("masking", [])):
             yield f"{group.label} shows a sign of masked gradients, so its robust accuracy may be too high."
         if budget := results.get("attacks", {}).get("pgd", {}).get("budget"):

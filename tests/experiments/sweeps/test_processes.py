@@ -74,10 +74,11 @@ def cluster(start, tmp_path):
     }
     with tempfile.TemporaryDirectory() as short:  # a socket's path has a limit
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        nodes = start("-m", "cluster", short, environment=environment, **pipes)
+        environment["RAY_TMPDIR"] = short
+        nodes = start("-m", "cluster", environment=environment, **pipes)
         address = nodes.stdout.readline().strip()
         assert address.startswith("127.0.0.1:")
-        yield address, environment | {"RAY_TMPDIR": short}
+        yield address, environment
         nodes.communicate(timeout=300)
 
 

@@ -109,7 +109,8 @@ def test_in_a_browser_the_page_shows_both_cost_curves_with_no_error_and_no_reque
     (tmp_path / "look.html").write_text(
         f'<iframe src="{(swept / "report.html").as_uri()}" onload="const page = this.contentDocument;'
         "console.log(JSON.stringify({shown: [...page.images].filter(i => i.naturalWidth > 0).map(i => i.alt),"
-        "links: [...page.querySelectorAll('[src], [href]')].map(e => (e.src || e.href).slice(0, 5))}))\"></iframe>"
+        "links: [...page.querySelectorAll('[src], [href]')].map(e => (e.src || e.href).slice(0, 5))"
+        '}))"></iframe>'
     )
     flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking"
     flags += (

@@ -12,7 +12,7 @@ Node.start_api_server = lambda *_, **__: None
 
 cluster = Cluster()
 options = {"node_ip_address": "127.0.0.1", "num_cpus": 1, "include_log_monitor": False}
-cluster.add_node(**options, include_dashboard=False, no_monitor=True, temp_dir=sys.argv[1])
+cluster.add_node(**options, include_dashboard=False, no_monitor=True)
 cluster.add_node(**options)
 print(cluster.address, flush=True)
 sys.stdin.read()
