@@ -235,6 +235,8 @@ def without_advice() -> Iterator[None]:
         # Lightning's own use of torch and jsonargparse, which a user can do nothing about.
         warnings.filterwarnings("ignore", "(?s).*(LeafSpec|JSONARGPARSE_DEPRECATION|instantiate_classes)")
         warnings.filterwarnings("ignore", "LightningCLI's args parameter")
+        # Another `--data` keeps a config's data settings, as it should, in every jsonargparse before 5.
+        warnings.filterwarnings("ignore", r"\s*Changing class_path")
         yield
 
 

@@ -11,10 +11,13 @@ import yaml
 import cli
 import configs
 from experiments.checkpoints import Recorder, read_checkpoint
+from experiments.commands import without_advice
+from experiments.settings import ParsedCommand
 from lightning_modules import all_methods
 from lightning_modules.flow_detector import FlowDetector
 
 TINY = ("--model.width", "8", "--model.blocks", "1", "--data.flows", "400", "--data.batch_size", "64")
+QUICK = ("--attacks.names=[fgsm]", "--attacks.yardstick=false", "--report=false")
 
 
 def model_of(name):
@@ -39,7 +42,7 @@ def run(tmp_path_factory):
 @pytest.mark.parametrize("name", FLOW_CONFIGS)
 def test_every_shipped_flow_config_fits_and_tests(name, redoubt, tmp_path):
     redoubt("fit", "--run", tmp_path, "--config", name, *TINY, "--trainer.max_epochs", 1)
-    assert "simulated" in redoubt("test", "--run", tmp_path, "--attacks.names", "[fgsm]")
+    assert "simulated" in redoubt("test", "--run", tmp_path, *QUICK)
     (found,) = tmp_path.rglob("results.json")
     results = json.loads(found.read_text())
     assert results["model"] == model_of(name)
@@ -63,7 +66,8 @@ def test_a_test_writes_the_documented_keys_and_other_settings_go_beside_it(run, 
     } <= set(results)
     assert {"accuracy", "f1", "fnr", "fpr", "per_class"} <= set(results["clean"])
     assert {"robust_accuracy", "asr", "f1", "per_class"} <= set(results["attacks"]["pgd"])
-    redoubt("test", "--run", run, "--attacks.budget", 0.5, "--attacks.names", "[pgd]")
+    redoubt("test", "--run", run, "--attacks.budget", 0.5, *QUICK)
+    assert "Standard lets" in (run / "report.html").read_text()
     assert (run / "results.json").read_text() == before
     assert len(list(run.glob("tests/*/results.json"))) == 1
 
@@ -181,6 +185,7 @@ def test_a_table_that_no_schema_knows_is_reported_as_not_attacked(redoubt, tmp_p
         1,
     )
     assert "Not attacked" in redoubt("test", "--run", tmp_path / "r")
+    assert "was not attacked" in (tmp_path / "r/report.html").read_text()
 
 
 def test_help_does_not_import_torch():
@@ -188,3 +193,42 @@ def test_help_does_not_import_torch():
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout.endswith(
         "False\n"
     )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ("fit --help", "--wandb"),
+        ("test --help", "--attacks.budget"),
+        ("predict --help", "--output"),
+        ("fit --model.help GTCSAT", "critic_steps"),
+        ("fit --data.help CICIDS2017", "split_seed"),
+        ("fit --model GTCSAT --print_config", "critic_steps: 5"),
+        ("sweep --help", "--workers"),
+        ("report --help", "--output"),
+    ],
+)
+def test_help_and_print_config_need_no_run(arguments, expected, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        cli.main(arguments.split())
+    assert expected in capsys.readouterr().out
+
+
+def test_a_printed_config_is_one_that_fit_takes(capsys, tmp_path):
+    with pytest.raises(SystemExit):
+        cli.main(["fit", "--model", "GTCSAT", "--model.width", "9", "--print_config"])
+    (tmp_path / "printed.yaml").write_text(capsys.readouterr().out)
+    assert ParsedCommand(["fit", "--config", str(tmp_path / "printed.yaml")]).model.width == 9
+
+
+def test_other_data_keeps_a_configs_data_settings(recwarn):
+    flags = ["--config", "published/gtcsat", "--data", "CICIDS2017", "--data.path", "flows.csv"]
+    with without_advice():
+        data = ParsedCommand(["fit", *flags]).datamodule
+    assert not recwarn
+    assert (type(data).__name__, data.published) == ("CICIDS2017", True)
+
+
+@pytest.mark.parametrize(("model", "data"), [("WGANGP", "UWFZeekData22"), ("SocketLSTM", "SocketCapture")])
+def test_a_model_alone_brings_its_own_data(model, data):
+    assert ParsedCommand(["fit", "--model", model, "--data.path", "x"]).settings["data"]["class_path"] == data
