@@ -5,10 +5,8 @@ python -m benchmarks.zeek generate FOLDER [--rows 18000000]
 python -m benchmarks.zeek read FOLDER
 """
 
-import logging
 import resource
 import time
-import warnings
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -26,6 +24,7 @@ from datamodules.zeek.fields import FEATURES
 from datamodules.zeek.simulator import simulate
 from datamodules.zeek.sources import UWFZeekData22
 from experiments.augment.synthesis import all_gans, train_stack
+from experiments.commands import without_advice
 from games.gan import critic_loss, generator_loss, gradient_penalty
 
 _ROWS_A_FILE = 1_000_000
@@ -80,12 +79,11 @@ class PlainGAN(LightningModule):
 
 def stack(gans: int = 30, steps: int = 20, batch_size: int = 64) -> None:
     """Print milliseconds a step for each GAN. Set-up is timed apart, and taken off both sides."""
-    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
-    warnings.simplefilter("ignore")
     data = UWFZeekData22(batch_size=batch_size)
     data.setup("fit")
     rows = data.sets[0].rows[torch.arange(batch_size) % len(data.sets[0].rows)]
 
+    @without_advice()
     def plain(name: str, count: int) -> None:
         quiet: dict[str, Any] = dict.fromkeys(
             ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False

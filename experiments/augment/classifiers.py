@@ -3,6 +3,7 @@
 Many connections have equal features, so each distinct row is fitted and scored once, with its count.
 """
 
+import warnings
 from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
@@ -16,6 +17,7 @@ from scipy.special import expit
 
 from datamodules.zeek.connections import Mask
 from datamodules.zeek.encoding import Matrix
+from experiments.console import remark
 
 CLASSIFIERS = ("logistic_regression", "svm", "knn", "decision_tree", "random_forest")
 THRESHOLD = 0.5
@@ -163,7 +165,9 @@ def fit_classifier(name: str, sample: Sample, trees: int, seed: int, backend: Ba
         return Trees.of((_forest_on_gpu if on_gpu else _forest)(sample, trees, seed))
     model = (_linear_on_gpu if on_gpu else _linear)(name)
     labels = sample.positive.astype(np.int32)
-    model.fit(sample.rows.astype(np.float64), labels, sample_weight=sample.weights(sample.counts))
+    with warnings.catch_warnings(record=True) as complaints:
+        model.fit(sample.rows.astype(np.float64), labels, sample_weight=sample.weights(sample.counts))
+    remark(*{f"One fit of {name}: {str(complaint.message).splitlines()[0]}" for complaint in complaints})
     return Linear(np.ravel(model.coef_), np.ravel(model.intercept_))
 
 

@@ -16,6 +16,7 @@ from datamodules.zeek.encoding import Encoder
 from datamodules.zeek.fields import FEATURES, PORTS
 from datamodules.zeek.sources import UWFZeekData22
 from datamodules.zeek.stack import TacticStack, TrainingSet
+from experiments.commands import without_advice
 from experiments.console import remark
 from experiments.files import replacing
 from lightning_modules import all_methods
@@ -44,6 +45,7 @@ class Source(NamedTuple):
         return FEATURES if self.protocol == "honest" else (*FEATURES, *PORTS)
 
 
+@without_advice()
 def train_stack(
     gan: str, sets: Sequence[TrainingSet], data: UWFZeekData22, epochs: int, **options: Any
 ) -> TacticGAN:
