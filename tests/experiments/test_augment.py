@@ -211,7 +211,7 @@ def test_a_fitted_gan_writes_marked_rows_in_the_inputs_columns(table, tmp_path, 
     assert made[["label_tactic", "synthetic"]].value_counts().to_dict() == {("Lateral Movement", True): 300}
     assert (made[list(COUNTS)] >= 0).all(axis=None)
     assert all(made[name].isin(real[name]).all() for name in CATEGORIES[1:])
-    redoubt("test", "--run", tmp_path / "run")
+    redoubt("test", "--run", tmp_path / "run", "--report", "false")
     assert json.loads((tmp_path / "run" / "results.json").read_text())["rows"] == {"train": 14}
 
 

@@ -73,21 +73,24 @@ def test_rows_are_valid_even_from_one_connection(gan):
     assert consistent(tables[2]).all()
 
 
-@every_gan
-def test_it_learns_two_modes(gan):
-    random = np.random.default_rng(0)
-    rows = pd.DataFrame({"duration": random.normal(np.resize([10, 30], 400), 1.5)})
-    options = {"learning_rate": 1e-3} | ({"penalty_weight": 0.1} if gan == "WGANGP" else {})
+@pytest.mark.parametrize(
+    ("gan", "steps", "faster"),
+    [
+        ("VanillaGAN", 300, {"learning_rate": 1e-3, "critic_steps": 3}),
+        ("CGAN", 400, {"learning_rate": 4e-3}),
+        ("WGAN", 300, {"learning_rate": 3e-3, "clip": 0.1}),
+        ("WGANGP", 150, {"learning_rate": 5e-3, "penalty_weight": 0.1}),
+    ],
+)
+def test_it_learns_two_modes(gan, steps, faster):
+    rows = pd.DataFrame({"duration": np.random.default_rng(0).normal(np.resize([10, 30], 400), 1.5)})
     model = train_stack(
-        gan, [TrainingSet.of([rows], ["duration"])], short(STEPS[gan], 64), 1, width=32, **options
+        gan, [TrainingSet.of([rows], ["duration"])], short(steps, 64), 1, width=32, noise=2, **faster
     )
     made = model.sample(2000)[0]["duration"]
     # Uniform rows would put 0.29 near each mode, and as many between them.
     assert min(made.between(6, 14).mean(), made.between(26, 34).mean()) > 0.33
     assert made.between(16, 24).mean() < 0.15
-
-
-STEPS = {"VanillaGAN": 500, "CGAN": 500, "WGAN": 250, "WGANGP": 250}
 
 
 def test_a_pooled_cgan_writes_rows_of_its_own_tactic():
