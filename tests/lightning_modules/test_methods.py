@@ -16,6 +16,8 @@ SHORT = {"max_epochs": 2, "limit_train_batches": 3}
 
 def small(method, seed=0, **options):
     torch.manual_seed(seed)
+    if method.__name__ == "TrafficCSAT":  # its usual budget needs more validation rows than these tests have
+        options = {"false_alarm_target": 0.2} | options
     return method(width=16, blocks=1, **options)
 
 
