@@ -55,7 +55,11 @@ class CostSensitiveDetector(FlowDetector):
     def on_validation_rates(self, clean: Errors, attacked: Errors) -> None:
         # The adversary has a row for each attack row, so the mean is the miss rate over both.
         missed = clean.missed if self.game.rule == "printed" else (clean.missed + attacked.missed) / 2
-        rates = Errors(missed, clean.false_alarm)
+        self.update_costs(Errors(missed, clean.false_alarm))
+        self.log("rate/evasion", attacked.missed)
+
+    def update_costs(self, rates: Errors) -> None:
+        """Answer an epoch's error rates (Eq. 12 and 13), and log both."""
         costs = self.game.updated(Errors(*self.costs.tolist()), rates)
         self.costs.copy_(torch.tensor(costs, dtype=torch.float64))
         self.cost_weights.copy_(self.game.weights(costs, len(self.classes)))
@@ -63,4 +67,3 @@ class CostSensitiveDetector(FlowDetector):
             self.log_dict(
                 {f"{group}/false_negative": pair.missed, f"{group}/false_positive": pair.false_alarm}
             )
-        self.log("rate/evasion", attacked.missed)

@@ -20,7 +20,7 @@ def changed_packets(packets: Packets, change: Change) -> Packets:
         window=np.where(picks_window, np.round(window * 65535).clip(1), packets.window).astype(np.int64),
     )
 
-    # An added packet is a copy of the flow's first, with a size of its own and the attacker's plainest header.
+    # An added packet copies the flow's first, with a size of its own and the attacker's shortest header.
     source = np.repeat(np.arange(len(first)), 1 + (added * opens).astype(np.int64))
     place = np.arange(len(source)) - np.searchsorted(source, source)
     header = np.minimum.reduceat(np.where(packets.forward, packets.header, 255), np.flatnonzero(opens))

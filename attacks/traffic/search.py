@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from attacks.base import Model, progress
+from attacks.base import Model, progress, searchable
 from attacks.judge import harm
 from attacks.traffic.changes import KNOBS, MICROSECOND, draw_knobs
 from attacks.traffic.moves import Moves
@@ -28,7 +28,7 @@ class Search:
     """
 
     def __init__(self, model: Model, moves: Moves, flows: FlowBatch, generator: torch.Generator) -> None:
-        self.model, self.moves, self.generator = model, moves, generator
+        self.model, self.moves, self.generator = searchable(model), moves, generator
         self.rows, self.labels = flows
         self.knobs = self.rows.new_zeros(len(self.rows), KNOBS)
         self.confusing = torch.zeros_like(self.knobs)

@@ -1,0 +1,23 @@
+"""Hold a detector to a budget of false alarms."""
+
+import torch
+from torch import Tensor
+
+CONFIDENCE = 0.95
+
+
+def affordable_alarms(rows: int, budget: float) -> int:
+    """The most false alarms among this many benign rows that still show the true rate to be within budget.
+
+    This is the one-sided Clopper-Pearson bound. It is -1 where even no alarm at all would not show that.
+    """
+    chances = torch.distributions.Binomial(rows, torch.tensor(budget, dtype=torch.float64))
+    at_most = chances.log_prob(torch.arange(rows + 1, dtype=torch.float64)).exp().cumsum(0)
+    return int((at_most <= 1 - CONFIDENCE).sum()) - 1
+
+
+def threshold_for(scores: Tensor, budget: float) -> float:
+    """A threshold that only the affordable number of these benign scores exceed, or else none."""
+    alarms = max(affordable_alarms(len(scores), budget), 0)
+    # A little above the score itself, which another batch size may round differently.
+    return float(scores.topk(alarms + 1).values[-1]) + 1e-3
