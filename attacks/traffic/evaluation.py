@@ -67,9 +67,7 @@ def evaluate_traffic(
     search.consider(search.caught, first[hostile][None, search.caught])
     search.at_random(plan.queries - 1)
     at_random = search.passed.clone()
-    if plan.refinements:
-        search.by_gradient()
-        search.nearby(plan.refinements)
+    search.refine(plan.refinements)
     search.cheapen()
 
     # The search only proposes: its knobs are applied afresh, and the model is asked again.

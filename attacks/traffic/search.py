@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from attacks.base import Model, progress, searchable
+from attacks.base import Model, searchable
 from attacks.judge import harm
 from attacks.traffic.changes import KNOBS, MICROSECOND, draw_knobs
 from attacks.traffic.moves import Moves
@@ -14,6 +14,11 @@ _CPU_QUERIES, _GPU_QUERIES = 8192, 2**18  # at once
 _CPU_CALL = 1024  # rows in a call of a network; keeps its activations in the cache
 _GRADIENT_STEPS = (0.2, 0.1, 0.1, 0.05, 0.03, 0.02)
 _CHEAPENING_ROUNDS = 4
+
+
+def alarm(logits: Tensor) -> Tensor:
+    """By how much the likeliest attack class leads benign."""
+    return logits[:, 1:].amax(1) - logits[:, 0]
 
 
 class Search:
@@ -51,6 +56,12 @@ class Search:
                 self.consider(part, draw_knobs((count, len(part)), self.generator))
             done += count
 
+    def refine(self, tries: int) -> None:
+        """Go on from each flow's best try: by gradient, then with this many tries nearby."""
+        if tries:
+            self.by_gradient()
+            self.nearby(tries)
+
     def nearby(self, tries: int) -> None:
         """Change a few knobs of each flow's best try, by less and less."""
         for done in range(0, tries, _ROUND):
@@ -70,8 +81,7 @@ class Search:
                     logits = self.model(self.moves(self.rows[flows], knobs.requires_grad_())[0])
                     if not logits.requires_grad:
                         return
-                    lead = progress(logits, self.labels[flows], "benign").sum()
-                    (slope,) = torch.autograd.grad(lead, knobs, materialize_grads=True)
+                    (slope,) = torch.autograd.grad(-alarm(logits).sum(), knobs, materialize_grads=True)
                 knobs = (knobs.detach() + step * slope.nan_to_num().sign()).clamp(0, 1)
                 self.consider(flows, knobs)
 
@@ -98,7 +108,7 @@ class Search:
         self.queries += len(changed)
         harms = harm(logits.argmax(1), labels).view(len(knobs), -1)
         passes, each = harms == 2, torch.arange(len(flows), device=flows.device)
-        merit = progress(logits, labels, "benign").view_as(passes).clamp_max(0)
+        merit = -alarm(logits).view_as(passes).clamp_min(0)
         if passes.any():
             cost, overhead = self._price(rows, knobs)
             merit = (1 / (1 + cost.float())).where(passes, merit)  # above any try that was caught

@@ -11,6 +11,7 @@ from torch.nn.functional import pad
 from attacks.base import Model
 from attacks.traffic.changes import TrafficBudget, draw_knobs
 from attacks.traffic.moves import Moves, obstacle
+from attacks.traffic.search import alarm
 from datamodules.batches import FlowBatch, moved, take
 from datamodules.errors import InputError
 from games.alarms import affordable_alarms, threshold_for
@@ -176,7 +177,7 @@ class TrafficCSAT(CostSensitiveDetector):
     @torch.no_grad()
     def most_benign(self, tried: Tensor) -> Tensor:
         """Of rows [try, flow, feature], each flow's that is the furthest from an alarm."""
-        best = _alarm(self.detector.folded()(tried.flatten(0, 1))).view(len(tried), -1).argmin(0)
+        best = alarm(self.detector.folded()(tried.flatten(0, 1))).view(len(tried), -1).argmin(0)
         return tried.take_along_dim(best[None, :, None], 0)[0]
 
     def adversary(self, batch: FlowBatch) -> Tensor:
@@ -196,7 +197,7 @@ class TrafficCSAT(CostSensitiveDetector):
         changed = self.changed(benign, torch.Generator(self.device).manual_seed(self.seed))
         with torch.no_grad(), self.float32():
             *scores, attacked = (
-                torch.cat([_alarm(detector(part)) for part in features.split(_QUERIES)])
+                torch.cat([alarm(detector(part)) for part in features.split(_QUERIES)])
                 for features in (benign, changed, self.adversary(hostile))
             )
         missed = [(attacked[hostile.labels == label] <= 0).double().mean() for label in hostile.labels.unique()]
@@ -213,8 +214,3 @@ class TrafficCSAT(CostSensitiveDetector):
     def _unshifted(self) -> Model:
         network = self.detector.network.folded()
         return lambda rows: network(self.detector.ramps(rows))
-
-
-def _alarm(logits: Tensor) -> Tensor:
-    """By how much the likeliest attack leads benign."""
-    return logits[:, 1:].amax(1) - logits[:, 0]
