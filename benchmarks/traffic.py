@@ -69,7 +69,8 @@ def points(model: Model, data: FlowData, moves: Moves) -> Iterator[tuple[str, fl
 
     def benign_scores(part: str) -> list[Tensor]:
         rows = data.parts[part].features[data.parts[part].labels == 0]
-        return [alarm(model(x)) for x in (rows, moves(rows, draw_knobs((1, len(rows)), seeded(0)))[0])]
+        changed = moves(rows, draw_knobs((4, len(rows)), seeded(0)))
+        return [alarm(model(rows)), alarm(model(changed.flatten(0, 1))).view(4, -1)]
 
     held_out, tested = benign_scores("val"), benign_scores("test")
     thresholds = {"its own": 0.0} | {

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -95,7 +96,7 @@ def _results(
     known = {column_key(name): f for title, f in offered for name in (f.name, *f.columns, title)}
     wanted = [(title, known.get(column_key(title), Feature(title))) for title in titles]
     data.keeps_leaks |= any(feature.leaks for _, feature in wanted)
-    data.setup("fit")
+    data = _read_whole(data)
     usable = {column_key(feature.name): feature.name for feature in data.space.features}
     if detector.width is None and not (features or detector.columns):
         wanted = [(title, feature) for title, feature in wanted if column_key(feature.name) in usable]
@@ -127,6 +128,18 @@ def _results(
         **found,
         "notes": notes,
     }
+
+
+def _read_whole(data: FlowData) -> FlowData:
+    """The data, set up to keep the features that never vary in its training rows: the model's own may have."""
+    data.setup("fit")
+    state, whole = data.state_dict(), copy(data)
+    scaler = state["space"]["scaler"]
+    scaler["deviation"] = scaler["deviation"].where(scaler["deviation"] > 0, 1.0)
+    whole.parts, whole.unseen, whole.notes = {}, {}, []
+    whole.load_state_dict(state)
+    whole.setup("test")
+    return whole
 
 
 def _offered(data: FlowData) -> list[tuple[str, Feature]]:

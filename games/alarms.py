@@ -17,7 +17,13 @@ def affordable_alarms(rows: int, budget: float) -> int:
 
 
 def threshold_for(scores: Tensor, budget: float) -> float:
-    """A threshold that only the affordable number of these benign scores exceed, or else none."""
-    alarms = max(affordable_alarms(len(scores), budget), 0)
+    """A threshold that only the affordable share of these benign scores exceed, or else none.
+
+    Args:
+        scores: [row], or [draw, row]. More draws of a row steady the threshold, but count as one row.
+        budget: The greatest false-alarm rate.
+    """
+    rows = scores.shape[-1]
+    alarms = max(affordable_alarms(rows, budget), 0) * (scores.numel() // rows)
     # A little above the score itself, which another batch size may round differently.
-    return float(scores.topk(alarms + 1).values[-1]) + 1e-3
+    return float(scores.flatten().topk(alarms + 1).values[-1]) + 1e-3

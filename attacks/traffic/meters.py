@@ -138,7 +138,10 @@ class CICFlowMeter(Meter):
         std = _root(both.std.square() + widening / (both.number - 1).clamp_min(1))
         new = both._replace(mean=both.mean + padding * share, std=std).joined(added, change.size)
         least = torch.minimum(sent.low, flow["bwd_size_min"].where(flow["bwd_packets"] > 0, torch.inf))
-        new = new._replace(low=least.where(gained + added > 0, both.low), high=both.high.maximum(sent.high))
+        resized = gained + added > 0
+        new = new._replace(
+            low=least.where(resized, both.low), high=both.high.maximum(sent.high).where(resized, both.high)
+        )
         average = (flow["size_average"] * packets + gained + padding * self.repeats_first) / (
             packets + added
         ).clamp_min(1)

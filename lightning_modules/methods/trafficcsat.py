@@ -23,6 +23,7 @@ from lightning_modules.networks.stepped import SteppedDetector
 
 _PLAIN_WEIGHT = 0.1  # of the shuffled batch, whose gradient is far noisier than the hard rows'
 _RAMP_ROWS = 20_000
+_DRAWS = 4  # changes of each benign validation row
 _QUERIES = 4096  # at once, between epochs
 
 
@@ -67,7 +68,7 @@ class TrafficCSAT(CostSensitiveDetector):
         budget: float = 0.05,
         attack_steps: int = 1,
         adversarial_weight: float = 0.2,
-        ramps: int = 192,
+        ramps: int = 256,
         width: int = 96,
         blocks: int = 2,
         dropout: float = 0.0,
@@ -130,8 +131,8 @@ class TrafficCSAT(CostSensitiveDetector):
         order = (clocks * train.labels.bincount().sqrt()[train.labels]).argsort()  # rare classes come early
         rows = take(train, order[:_RAMP_ROWS])
         rows.features[::2] = self.changed(rows.features[::2], random)
-        # A ramp that the ball could step over would hide the gradient from an attack.
-        widths = 2 * self.budget * pad(self.space.can_rise, (0, self.space.width - len(self.space.names)))
+        # A ramp much narrower than the ball would hide the gradient from an attack.
+        widths = self.budget * pad(self.space.can_rise, (0, self.space.width - len(self.space.names)))
         self.detector.ramps.place(rows, widths)
 
     def on_train_epoch_start(self) -> None:
@@ -194,7 +195,7 @@ class TrafficCSAT(CostSensitiveDetector):
             return
         rows, detector = moved(self.data.parts["val"], self.device), self._unshifted()
         benign, hostile = rows.features[rows.labels == 0], take(rows, rows.labels > 0)
-        changed = self.changed(benign, torch.Generator(self.device).manual_seed(self.seed))
+        changed = self.changed(benign.repeat(_DRAWS, 1), torch.Generator(self.device).manual_seed(self.seed))
         with torch.no_grad(), self.float32():
             *scores, attacked = (
                 torch.cat([alarm(detector(part)) for part in features.split(_QUERIES)])
@@ -202,7 +203,7 @@ class TrafficCSAT(CostSensitiveDetector):
             )
         missed = [(attacked[hostile.labels == label] <= 0).double().mean() for label in hostile.labels.unique()]
         rates = Errors(float(torch.stack(missed).mean()), max(float((own > 0).double().mean()) for own in scores))
-        threshold = max(threshold_for(own, self.game.targets.false_alarm) for own in scores)
+        threshold = max(threshold_for(own.view(-1, len(benign)), self.game.targets.false_alarm) for own in scores)
         threshold, self._rates = self.trainer.strategy.broadcast((threshold, rates))
         self.detector.threshold.fill_(threshold)
         self.log("val/threshold", threshold)

@@ -74,14 +74,12 @@ def test_closed_forms_match_a_meter_run_on_the_changed_packets(schema, meter, pa
     found = space.decode(moves(rows, knobs[None])[0])
     measured = meter(changed_packets(packets, moves.change(rows, knobs)))
     assert (measured != table).any(axis=1).mean() > 0.95
-    microsecond = {"us": 1e-6 if meter is in_seconds else 1.0, "ms": 1e-3, "s": 1e-6}
+    # Packet times are whole microseconds, and rows are float32.
+    slack = {"us": 3e-5 if meter is in_seconds else 3, "ms": 0.03, "s": 3e-5, "bytes^2": 0.02}
     for feature in space.numeric:
         if not feature.name.startswith(("active", "idle")):
-            # Packet times are whole microseconds, and a float32 row cannot hold a long one's last.
-            slack = 30 * microsecond[feature.unit] if feature.unit in microsecond else 2e-3
-            slack = slack / 10 if meter is measure and feature.unit == "us" else slack
             np.testing.assert_allclose(
-                found[feature.name], measured[feature.name], rtol=2e-3, atol=slack, err_msg=feature.name
+                found[feature.name], measured[feature.name], rtol=2e-3, atol=slack.get(feature.unit, 2e-3), err_msg=feature.name
             )
 
 

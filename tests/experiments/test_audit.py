@@ -1,0 +1,118 @@
+import json
+
+import lightgbm
+import numpy as np
+import onnxmltools
+import pandas as pd
+import pytest
+from onnxmltools.convert.common.data_types import FloatTensorType
+from sklearn.model_selection import FixedThresholdClassifier
+from sklearn.tree import DecisionTreeClassifier
+
+import experiments.audit
+from attacks.evaluation import AttackPlan
+from attacks.traffic.evaluation import TrafficPlan
+from datamodules.errors import InputError
+from datamodules.flows.sources import CVD
+from datamodules.packets.meter import as_published, measure
+from datamodules.packets.simulator import simulate
+from experiments.audit import audit
+
+QUICK = AttackPlan(names=["traffic"], traffic=TrafficPlan(queries=32, refinements=16))
+
+
+@pytest.fixture(scope="module")
+def elsewhere():
+    """Other flows, in all 78 published columns, and their labels."""
+    traffic = simulate(1500, seed=6)
+    return as_published(measure(traffic.packets).assign(destination_port=traffic.ports)), traffic.labels
+
+
+@pytest.fixture
+def path(flow_table, tmp_path):
+    flow_table.to_csv(tmp_path / "flows.csv", index=False)
+    return tmp_path / "flows.csv"
+
+
+@pytest.fixture
+def audited(path, tmp_path, monkeypatch):
+    monkeypatch.setattr(experiments.audit, "write_report", lambda *_: "")
+
+    def run(model, name="run", **options):
+        return audit(model, data=CVD(path=str(path)), run=tmp_path / name, attacks=QUICK, **options)
+
+    return run
+
+
+def test_an_onnx_file_gets_the_figures_of_the_model_that_it_came_from(elsewhere, audited, path, redoubt, tmp_path, monkeypatch):
+    table, labels = elsewhere
+    model = lightgbm.LGBMClassifier(n_estimators=20, verbose=-1, n_jobs=1).fit(table, labels)
+    expected = audited(model)
+    monkeypatch.undo()
+    graph = onnxmltools.convert_lightgbm(model, initial_types=[("rows", FloatTensorType([None, 78]))])
+    (tmp_path / "trees.onnx").write_bytes(graph.SerializeToString())
+    quick = ("--attacks.traffic.queries", 32, "--attacks.traffic.refinements", 16, "--attacks.names", "[noise,traffic]")
+    command = ("audit", tmp_path / "trees.onnx", "--data", "CVD", "--data.path", path, *quick, "--run", tmp_path / "onnx")
+    assert "traffic" in redoubt(*command)
+    found = json.loads((tmp_path / "onnx" / "results.json").read_text())
+    assert found["classes"] == ["Benign", "DDoS", "PortScan", "BruteForce", "SQLInjection"]
+    assert found["clean"]["confusion"] == expected["clean"]["confusion"]
+    assert found["clean"]["accuracy"] > 0.7
+    assert found["attacks"]["traffic"]["asr"] == pytest.approx(expected["attacks"]["traffic"]["asr"], abs=0.05)
+    assert found["attacks"]["traffic"]["asr"] > found["clean"]["fnr"] + 0.2
+    assert (tmp_path / "onnx" / "report.html").exists()
+    assert "Use a new --run" in redoubt(*command, "--seed", 1, fails=True)
+
+
+def test_a_function_gets_raw_named_features_with_exact_zeros(audited, flow_table):
+    seen = []
+
+    def rule(table):
+        seen.append(table)
+        return table["Fwd Packet Length Max"] < 200
+
+    found = audited(rule)
+    assert found["classes"] == ["Benign", "Attack"]
+    assert found["attacks"]["traffic"]["asr"] == 1
+    real = flow_table.drop(columns="Label")
+    nearest = [np.isclose(real, row, rtol=1e-4, atol=0).all(1).any() for row in seen[0][real.columns].to_numpy()]
+    assert all(nearest)
+
+
+def test_an_estimator_is_judged_by_its_own_threshold(audited, elsewhere):
+    table, labels = elsewhere
+    tree = DecisionTreeClassifier(max_depth=3, random_state=0)
+    eager = FixedThresholdClassifier(tree, threshold=0.0).fit(table, labels != "Benign")
+    found = audited(eager)
+    assert (found["clean"]["fpr"], found["attacks"]["traffic"]["asr"]) == (1, 0)
+
+
+def test_numbered_labels_can_be_named(audited, elsewhere):
+    table, labels = elsewhere
+    codes, names = pd.factorize(pd.Series(labels), sort=True)
+    tree = DecisionTreeClassifier(random_state=0).fit(table.to_numpy(), 4 - codes)
+    assert "flags most benign rows" in audited(tree, "unnamed")["notes"][-1]
+    assert audited(tree, labels=list(names[::-1]))["clean"]["accuracy"] > 0.7
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "message"),
+    [
+        (lambda table: np.zeros(3), {}, "one answer for each row"),
+        (lambda table: np.full(len(table), 7.0), {}, "or a probability"),
+        (lambda table: table["Colour"], {}, "failed on a table"),
+        (lambda table: table.iloc[:, 0] > 0, {"features": ["Colour"]}, "no features of this data: Colour"),
+        (DecisionTreeClassifier().fit([[0, 1], [1, 0]], [0, 1]), {}, "reads 2 unnamed columns"),
+        (DecisionTreeClassifier().fit(np.eye(78)[:2], ["ok", "bad"]), {}, "usual benign one"),
+        (42, {}, "is no detector"),
+    ],
+)
+def test_a_detector_that_does_not_fit_gets_one_line(model, options, message, audited):
+    with pytest.raises(InputError, match=message):
+        audited(model, **options)
+
+
+def test_a_file_that_is_not_onnx_and_a_gradient_attack_are_refused(redoubt, path, tmp_path):
+    command = ("audit", path, "--data", "SimulatedCloud", "--run", tmp_path / "run")
+    assert "is not an ONNX model" in redoubt(*command, fails=True)
+    assert "no gradient for pgd" in redoubt(*command, "--attacks.names", "[pgd]", fails=True)
