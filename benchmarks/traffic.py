@@ -91,7 +91,9 @@ def points(model: Model, data: FlowData, moves: Moves) -> Iterator[tuple[str, fl
     lowest = alarm(model(moves(flows.features, search.knobs[None])[0])).minimum(plain)
     for name, threshold in thresholds.items():
         missed, passed = (
-            fmean((own[flows.labels == label] <= threshold).double().mean() for label in flows.labels.unique())
+            fmean(
+                (own[flows.labels == label] <= threshold).double().mean() for label in flows.labels.unique()
+            )
             for own in (plain, lowest)
         )
         alarms, changed_alarms = ((own > threshold).double().mean().item() for own in tested)

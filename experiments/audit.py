@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-import datamodules.flows.sources  # noqa: F401  the parser finds short names among imported classes
+import datamodules.flows.sources
 from attacks.evaluation import AttackPlan, Trial, evaluate
 from datamodules.batches import FlowBatch
 from datamodules.errors import InputError
@@ -51,7 +51,9 @@ def audit(
         What `results.json` holds.
     """
     if needy := [name for name in attacks.names if name not in BY_QUERIES]:
-        raise InputError(f"An audit has no gradient for {', '.join(needy)}. Choose from {', '.join(BY_QUERIES)}.")
+        raise InputError(
+            f"An audit has no gradient for {', '.join(needy)}. Choose from {', '.join(BY_QUERIES)}."
+        )
     file = Path(model).expanduser() if isinstance(model, str | Path) else None
     detector, target = from_python(model) if file is None else from_onnx(file), Run(Path(run))
     config = {
@@ -92,7 +94,9 @@ def _results(
     offered = _offered(data)
     titles = features or detector.columns or _by_width(detector, offered)
     if detector.width not in (None, len(titles)):
-        raise InputError(f"{detector.name} reads {detector.width} columns, and --features names {len(titles)}.")
+        raise InputError(
+            f"{detector.name} reads {detector.width} columns, and --features names {len(titles)}."
+        )
     known = {column_key(name): f for title, f in offered for name in (f.name, *f.columns, title)}
     wanted = [(title, known.get(column_key(title), Feature(title))) for title in titles]
     data.keeps_leaks |= any(feature.leaks for _, feature in wanted)
@@ -101,13 +105,17 @@ def _results(
     if detector.width is None and not (features or detector.columns):
         wanted = [(title, feature) for title, feature in wanted if column_key(feature.name) in usable]
     if missing := [title for title, feature in wanted if column_key(feature.name) not in usable]:
-        raise InputError(f"{detector.name} reads columns that are no features of this data: {', '.join(missing)}.")
+        raise InputError(
+            f"{detector.name} reads columns that are no features of this data: {', '.join(missing)}."
+        )
     columns = [(title, usable[column_key(feature.name)]) for title, feature in wanted]
     model = Asked(detector, data.space, columns, data.labelling, data.classes, labels)
 
     notes = [*data.notes, "If the model trained on any of these test rows, the figures flatter it."]
     if detector.width and not (features or detector.columns):
-        notes.append("The model names no columns, so it got the table's in their order. --features names others.")
+        notes.append(
+            "The model names no columns, so it got the table's in their order. --features names others."
+        )
     test, surrogate = data.parts["test"], data.parts["val"]
     if model.classes != data.classes:
         notes.append("The model does not name the data's classes, so it is scored as benign against attack.")
@@ -144,7 +152,11 @@ def _read_whole(data: FlowData) -> FlowData:
 
 def _offered(data: FlowData) -> list[tuple[str, Feature]]:
     """The data's feature columns in order, each under its name there. CICIDS-2017 has one of them twice."""
-    if data.path is None and data.schema is not None and isinstance(data, datamodules.flows.sources.SimulatedCloud):
+    if (
+        data.path is None
+        and data.schema is not None
+        and isinstance(data, datamodules.flows.sources.SimulatedCloud)
+    ):
         titles = [feature.title for feature in data.schema.features]
         titles.insert(titles.index("Avg Bwd Segment Size") + 1, "Fwd Header Length.1")
         described = data.schema.by_column()

@@ -28,7 +28,9 @@ def demo(*, run: Path = Path("runs/demo")) -> None:
     traffic = [results["attacks"]["traffic"] for results in tested]
     rows = {
         "macro accuracy, clean": [results["clean"]["accuracy"] for results in tested],
-        "  under the worst of six attacks on features": [one["worst_case"]["robust_accuracy"] for one in tested],
+        "  under the worst of six attacks on features": [
+            one["worst_case"]["robust_accuracy"] for one in tested
+        ],
         "attacks that pass as benign, unchanged": [results["clean"]["fnr"] for results in tested],
         "  padded and delayed, on one blind try": [one["blind"]["asr"] for one in traffic],
         "  padded and delayed, after a search": [one["asr"] for one in traffic],

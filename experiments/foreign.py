@@ -50,9 +50,13 @@ def from_python(model: Any) -> Foreign:
     """A fitted scikit-learn estimator, a LightGBM booster, or a function of a table."""
     predict = getattr(model, "predict", model)
     if not callable(predict):
-        raise InputError(f"A {type(model).__name__} is no detector: it needs a predict method, or to be callable.")
+        raise InputError(
+            f"A {type(model).__name__} is no detector: it needs a predict method, or to be callable."
+        )
     score = getattr(model, "predict_proba", None)
-    named = model.feature_name() if hasattr(model, "feature_name") else getattr(model, "feature_names_in_", [])
+    named = (
+        model.feature_name() if hasattr(model, "feature_name") else getattr(model, "feature_names_in_", [])
+    )
     width = len(named) or getattr(model, "n_features_in_", None)
     columns = None if not len(named) or named[0] == "Column_0" else list(named)  # LightGBM's stand-in names
 
@@ -99,7 +103,9 @@ def from_onnx(path: Path) -> Foreign:
         feed, start = {}, 0
         for one, width in zip(inputs, widths, strict=True):
             values = table.iloc[:, start : start + width] if known else table
-            feed[one.name] = values.to_numpy(_ONNX_TYPES[one.type]).reshape(len(table), *[-1][: len(one.shape) - 1])
+            feed[one.name] = values.to_numpy(_ONNX_TYPES[one.type]).reshape(
+                len(table), *[-1][: len(one.shape) - 1]
+            )
             start += values.shape[1]
         # scikit-learn's converters give each row's scores as a dictionary.
         outputs = [pd.DataFrame(x).to_numpy() if isinstance(x, list) else x for x in session.run(None, feed)]
@@ -178,7 +184,9 @@ class Asked:
         values = torch.tensor(scores, dtype=torch.float64).reshape(len(scores), -1)
         probable = bool(((values >= 0) & (values <= 1 + 1e-6)).all())
         if values.isnan().any() or (values.shape[1] == 1 and not probable):
-            raise InputError(f"{self.detector.name} must give labels, a score for each class, or a probability.")
+            raise InputError(
+                f"{self.detector.name} must give labels, a score for each class, or a probability."
+            )
         if values.shape[1] == 1:
             values = torch.cat([1 - values, values], 1)
         named = self.named or [BENIGN, *["Attack"] * (values.shape[1] - 1)]

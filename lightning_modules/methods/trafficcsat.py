@@ -53,7 +53,7 @@ class TrafficCSAT(CostSensitiveDetector):
         confusion_cost: The cost of one attack taken for another (c_MC).
     """
 
-    default_epochs = 12
+    default_epochs = 16
     detector: SteppedDetector
 
     def __init__(
@@ -93,8 +93,12 @@ class TrafficCSAT(CostSensitiveDetector):
             confusion_cost=confusion_cost,
             **kwargs,
         )
-        if min(tries, attack_steps) < 1 or not all(0 <= x < math.inf for x in (budget, adversarial_weight, ramps)):
-            raise ValueError("tries and attack_steps must be positive; budget, ramps and the weight 0 or more.")
+        if min(tries, attack_steps) < 1 or not all(
+            0 <= x < math.inf for x in (budget, adversarial_weight, ramps)
+        ):
+            raise ValueError(
+                "tries and attack_steps must be positive; budget, ramps and the weight 0 or more."
+            )
         self.limits = TrafficBudget(stretch, padding, packets, packet_size, window)
         self.tries, self.budget, self.attack_steps = tries, budget, attack_steps
         self.adversarial_weight, self.ramps = adversarial_weight, ramps
@@ -115,7 +119,9 @@ class TrafficCSAT(CostSensitiveDetector):
 
     def on_fit_start(self) -> None:
         train = moved(self.data.parts["train"], self.device)
-        self.benign, self.hostile = (HardRows(take(train, own)) for own in (train.labels == 0, train.labels > 0))
+        self.benign, self.hostile = (
+            HardRows(take(train, own)) for own in (train.labels == 0, train.labels > 0)
+        )
         if not self.detector.ramps.slopes.any():
             self._place_ramps(train)
         rows, target = int((self.data.parts["val"].labels == 0).sum()), self.game.targets.false_alarm
@@ -156,7 +162,9 @@ class TrafficCSAT(CostSensitiveDetector):
         size = len(batch.labels)
         benign, benign_weights = self.benign.sample(-(-size // 2), self.random)
         hostile, hostile_weights = self.hostile.sample(-(-size // 4), self.random)
-        changed = self.changed(torch.cat([benign.features, hostile.features.repeat(self.tries, 1)]), self.random)
+        changed = self.changed(
+            torch.cat([benign.features, hostile.features.repeat(self.tries, 1)]), self.random
+        )
         changed, tried = changed.tensor_split([len(benign.labels)])
         worst = self.most_benign(tried.unflatten(0, (self.tries, -1)))
         nudged = training_pgd(self, hostile, self.budget, self.attack_steps)
@@ -201,9 +209,15 @@ class TrafficCSAT(CostSensitiveDetector):
                 torch.cat([alarm(detector(part)) for part in features.split(_QUERIES)])
                 for features in (benign, changed, self.adversary(hostile))
             )
-        missed = [(attacked[hostile.labels == label] <= 0).double().mean() for label in hostile.labels.unique()]
-        rates = Errors(float(torch.stack(missed).mean()), max(float((own > 0).double().mean()) for own in scores))
-        threshold = max(threshold_for(own.view(-1, len(benign)), self.game.targets.false_alarm) for own in scores)
+        missed = [
+            (attacked[hostile.labels == label] <= 0).double().mean() for label in hostile.labels.unique()
+        ]
+        rates = Errors(
+            float(torch.stack(missed).mean()), max(float((own > 0).double().mean()) for own in scores)
+        )
+        threshold = max(
+            threshold_for(own.view(-1, len(benign)), self.game.targets.false_alarm) for own in scores
+        )
         threshold, self._rates = self.trainer.strategy.broadcast((threshold, rates))
         self.detector.threshold.fill_(threshold)
         self.log("val/threshold", threshold)

@@ -64,7 +64,9 @@ class SteppedDetector(nn.Module):
 
     threshold: Tensor
 
-    def __init__(self, features: int, classes: int, ramps: int, width: int, blocks: int, dropout: float) -> None:
+    def __init__(
+        self, features: int, classes: int, ramps: int, width: int, blocks: int, dropout: float
+    ) -> None:
         super().__init__()
         self.ramps = Ramps(ramps)
         self.network = ResidualDetector(features + ramps, classes, width, blocks, dropout)

@@ -79,7 +79,11 @@ def test_closed_forms_match_a_meter_run_on_the_changed_packets(schema, meter, pa
     for feature in space.numeric:
         if not feature.name.startswith(("active", "idle")):
             np.testing.assert_allclose(
-                found[feature.name], measured[feature.name], rtol=2e-3, atol=slack.get(feature.unit, 2e-3), err_msg=feature.name
+                found[feature.name],
+                measured[feature.name],
+                rtol=2e-3,
+                atol=slack.get(feature.unit, 2e-3),
+                err_msg=feature.name,
             )
 
 
@@ -124,13 +128,17 @@ def test_no_knobs_take_the_attacker_past_its_budget_or_the_mtu(cloud):
     assert new["duration"].between(old["duration"] * 0.9999, old["duration"] * 10.001 + 10).all()
     assert new["duration"].max() > 2 * old["duration"].max()  # observed ranges do not bind it
     assert new["fwd_size_max"].max() == 1460
-    theirs = [name for name in space.names if name.startswith("bwd_size") or name.endswith(("flags", "window"))]
+    theirs = [
+        name for name in space.names if name.startswith("bwd_size") or name.endswith(("flags", "window"))
+    ]
     pd.testing.assert_frame_equal(new[theirs], old[theirs])
 
 
 @pytest.fixture(scope="module")
 def attacked(standard, cloud):
-    return evaluate_traffic(standard.detector, cloud.space, cloud.classes, cloud.parts["test"], TrafficPlan(), 0)
+    return evaluate_traffic(
+        standard.detector, cloud.space, cloud.classes, cloud.parts["test"], TrafficPlan(), 0
+    )
 
 
 def test_the_search_is_as_strong_as_1024_even_random_tries(standard, cloud, attacked):

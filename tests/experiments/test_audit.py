@@ -44,21 +44,42 @@ def audited(path, tmp_path, monkeypatch):
     return run
 
 
-def test_an_onnx_file_gets_the_figures_of_the_model_that_it_came_from(elsewhere, audited, path, redoubt, tmp_path, monkeypatch):
+def test_an_onnx_file_gets_the_figures_of_the_model_that_it_came_from(
+    elsewhere, audited, path, redoubt, tmp_path, monkeypatch
+):
     table, labels = elsewhere
     model = lightgbm.LGBMClassifier(n_estimators=20, verbose=-1, n_jobs=1).fit(table, labels)
     expected = audited(model)
     monkeypatch.undo()
     graph = onnxmltools.convert_lightgbm(model, initial_types=[("rows", FloatTensorType([None, 78]))])
     (tmp_path / "trees.onnx").write_bytes(graph.SerializeToString())
-    quick = ("--attacks.traffic.queries", 32, "--attacks.traffic.refinements", 16, "--attacks.names", "[noise,traffic]")
-    command = ("audit", tmp_path / "trees.onnx", "--data", "CVD", "--data.path", path, *quick, "--run", tmp_path / "onnx")
+    quick = (
+        "--attacks.traffic.queries",
+        32,
+        "--attacks.traffic.refinements",
+        16,
+        "--attacks.names",
+        "[noise,traffic]",
+    )
+    command = (
+        "audit",
+        tmp_path / "trees.onnx",
+        "--data",
+        "CVD",
+        "--data.path",
+        path,
+        *quick,
+        "--run",
+        tmp_path / "onnx",
+    )
     assert "traffic" in redoubt(*command)
     found = json.loads((tmp_path / "onnx" / "results.json").read_text())
     assert found["classes"] == ["Benign", "DDoS", "PortScan", "BruteForce", "SQLInjection"]
     assert found["clean"]["confusion"] == expected["clean"]["confusion"]
     assert found["clean"]["accuracy"] > 0.7
-    assert found["attacks"]["traffic"]["asr"] == pytest.approx(expected["attacks"]["traffic"]["asr"], abs=0.05)
+    assert found["attacks"]["traffic"]["asr"] == pytest.approx(
+        expected["attacks"]["traffic"]["asr"], abs=0.05
+    )
     assert found["attacks"]["traffic"]["asr"] > found["clean"]["fnr"] + 0.2
     assert (tmp_path / "onnx" / "report.html").exists()
     assert "Use a new --run" in redoubt(*command, "--seed", 1, fails=True)
@@ -75,7 +96,9 @@ def test_a_function_gets_raw_named_features_with_exact_zeros(audited, flow_table
     assert found["classes"] == ["Benign", "Attack"]
     assert found["attacks"]["traffic"]["asr"] == 1
     real = flow_table.drop(columns="Label")
-    nearest = [np.isclose(real, row, rtol=1e-4, atol=0).all(1).any() for row in seen[0][real.columns].to_numpy()]
+    nearest = [
+        np.isclose(real, row, rtol=1e-4, atol=0).all(1).any() for row in seen[0][real.columns].to_numpy()
+    ]
     assert all(nearest)
 
 

@@ -34,7 +34,9 @@ def trained(cloud, trainer):
 
 def test_far_fewer_attacks_pass_than_pass_the_standard_detector(trained, standard, cloud):
     ours, theirs = (
-        evaluate_traffic(model.detector, cloud.space, cloud.classes, cloud.parts["test"], TrafficPlan(queries=64), 0)
+        evaluate_traffic(
+            model.detector, cloud.space, cloud.classes, cloud.parts["test"], TrafficPlan(queries=64), 0
+        )
         for model in (trained[0], standard)
     )
     assert ours["asr"] < theirs["asr"] - 0.25
@@ -86,6 +88,8 @@ def test_hard_rows_come_more_often_and_weigh_less():
 
 
 def test_a_table_of_another_family_is_refused(flow_table, trainer, tmp_path):
-    flow_table.iloc[:, [1, 2, -1]].set_axis(["a", "b", "Label"], axis=1).to_csv(tmp_path / "a.csv", index=False)
+    flow_table.iloc[:, [1, 2, -1]].set_axis(["a", "b", "Label"], axis=1).to_csv(
+        tmp_path / "a.csv", index=False
+    )
     with pytest.raises(InputError, match="needs the features of CICFlowMeter or UNSW-NB15"):
         trainer().fit(TrafficCSAT(), Flows(path=str(tmp_path / "a.csv")))
