@@ -139,7 +139,7 @@ def _results(
 
 
 def _read_whole(data: FlowData) -> FlowData:
-    """The data, set up to keep the features that never vary in its training rows: the model's own may have."""
+    """The data, set up to keep features that never vary in its training rows: the model may read them."""
     data.setup("fit")
     state, whole = data.state_dict(), copy(data)
     scaler = state["space"]["scaler"]

@@ -63,7 +63,7 @@ def from_python(model: Any) -> Foreign:
     def ask(table: pd.DataFrame) -> Answer:
         given = table.to_numpy() if width and columns is None else table
         found = np.asarray(predict(given))
-        # An estimator's own verdict counts, since it may have a threshold; its scores only guide the search.
+        # An estimator's own verdict counts, as it may have a threshold. Its scores only guide the search.
         if hasattr(model, "classes_"):
             return Answer(found, score and np.asarray(score(given)))
         return Answer(scores=found) if found.dtype.kind == "f" else Answer(labels=found)
@@ -73,7 +73,7 @@ def from_python(model: Any) -> Foreign:
 
 
 def from_onnx(path: Path) -> Foreign:
-    """An ONNX file with one matrix of features, an input for each column, or the form that `export` writes."""
+    """An ONNX file with one matrix of features, an input for each column, or the inputs of `export`."""
     import onnx
     import onnxruntime
 

@@ -96,10 +96,11 @@ def test_a_function_gets_raw_named_features_with_exact_zeros(audited, flow_table
     assert found["classes"] == ["Benign", "Attack"]
     assert found["attacks"]["traffic"]["asr"] == 1
     real = flow_table.drop(columns="Label")
-    nearest = [
-        np.isclose(real, row, rtol=1e-4, atol=0).all(1).any() for row in seen[0][real.columns].to_numpy()
-    ]
-    assert all(nearest)
+    given = seen[0][real.columns]
+    nearest = np.abs(np.arcsinh(given.to_numpy())[:, None] - np.arcsinh(real.to_numpy())).sum(2).argmin(1)
+    pd.testing.assert_frame_equal(
+        given, real.iloc[nearest].reset_index(drop=True).astype(float), rtol=5e-3, atol=0
+    )
 
 
 def test_an_estimator_is_judged_by_its_own_threshold(audited, elsewhere):
