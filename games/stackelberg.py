@@ -13,7 +13,7 @@ from games.signalling import Floats
 Constraint = Callable[[Floats], Floats]
 """The paper's g(s): a threshold is allowed where this is at most 0."""
 
-_FIRST_LOOK = 401
+_FIRST_LOOK = 201
 _PEAKS = 6
 _ACTIVE = 1e-6  # a constraint this close to 0 binds
 
@@ -63,13 +63,18 @@ def respond(game: Game, thresholds: ArrayLike) -> Outcome:
     tied = utility == utility.max(1, keepdims=True)
     best = attacks[np.where(tied, game.defender_utility(threshold, attacks), np.inf).argmin(1)]
     if game.continuous:
-        # Ever finer grids round the best so far. Unlike a SciPy optimiser, they serve all thresholds at once.
         low, high = attacks.min(0), attacks.max(0)
         spacing = (high - low) / [max(len(np.unique(column)) - 1, 1) for column in attacks.T]
-        offsets = grid(*([0, -1, 1, -2, 2, -3, 3, -4, 4] for _ in low)) * spacing
-        for halvings in range(1, 25):
-            near = (best[:, None] + offsets / 2**halvings).clip(low, high)
-            best = near[np.arange(len(near)), game.attacker_utility(threshold, near).argmax(1)]
+        # Hiding hard and hardly hiding can be nearly as good, so the best attack elsewhere is refined too.
+        elsewhere = (np.abs(attacks - best[:, None]) > 3 * spacing).any(2)
+        starts = np.stack([best, attacks[np.where(elsewhere, utility, -np.inf).argmax(1)]])
+        # Ever finer grids round each start. Unlike a SciPy optimiser, they serve all thresholds at once.
+        offsets = grid(*([0, -1, 1, -2, 2] for _ in low)) * spacing
+        for halvings in range(22):
+            near = (starts[:, :, None] + offsets / 2**halvings).clip(low, high)
+            chosen = game.attacker_utility(threshold, near).argmax(2)
+            starts = np.take_along_axis(near, chosen[..., None, None], 2)[:, :, 0]
+        best = starts[game.attacker_utility(threshold[:, 0], starts).argmax(0), np.arange(len(best))]
     return outcome(game, given, best.reshape(*given.shape, -1))
 
 
@@ -93,7 +98,7 @@ def solve(game: Game, constraints: Mapping[str, Constraint] | None = None) -> Ou
         peaks = np.flatnonzero((values >= beside[:-2]) & (values >= beside[2:]) & np.isfinite(values))
         offsets = np.linspace(-1, 1, 11) * (thresholds[1] - thresholds[0])
         thresholds = thresholds[np.sort(peaks[np.argsort(-values[peaks])[:_PEAKS]])]
-        for zoom in range(10):
+        for zoom in range(11):
             near = (thresholds[:, None] + offsets / 5**zoom).clip(low, high)
             found = value(near)
             thresholds, values = near[np.arange(len(near)), found.argmax(1)], found.max(1)

@@ -70,7 +70,7 @@ def gateway(
 
 
 def endpoint(text: str, flag: str) -> tuple[str, int]:
-    """The host and port in `HOST:PORT`, `[IPv6]:PORT` or `PORT`. Without a host, it is loopback."""
+    """Host and port from `HOST:PORT`, `[IPv6]:PORT` or `PORT`. The default host is loopback."""
     with suppress(ValueError):
         parts = urlsplit(f"//{text}" if ":" in text else f"//:{text}")
         if parts.port is not None and not (parts.path or parts.username):

@@ -41,7 +41,7 @@ def game(
             gateway.
         path: The traffic to score. By default, the detector's own held-out packets.
         labels: That traffic's labels. With no attack packets, the attacker's are simulated.
-        max_false_alarms: A cap on the defender's false positive rate. With a detector it is 0.05 unless given.
+        max_false_alarms: A cap on the defender's false positive rate. With a detector, 0.05 by default.
         weights: What the players care for.
         signalling: The belief in an agent, and the utilities of accepting, challenging and blocking it.
         simulation: The paper's game, which is played without a detector.

@@ -19,8 +19,9 @@ def answer(results: dict[str, Any]) -> str:
         move = f"pads by {x:.0f} bytes and cuts entropy by {y:.0%}"
     return (
         f"The defender sets the threshold {results['threshold']:.4g}, and the attacker {move}. That catches "
-        f"{results['tpr']:.1%} of attack packets at {results['fpr']:.1%} false alarms. The defender's utility is "
-        f"{results['defender_utility']:.4f}, and the attacker's {results['attacker_utility']:.4f}."
+        f"{results['tpr']:.1%} of attack packets at {results['fpr']:.1%} false alarms. The defender's "
+        f"utility is {results['defender_utility']:.4f}, and the attacker's "
+        f"{results['attacker_utility']:.4f}."
     )
 
 

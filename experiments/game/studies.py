@@ -53,7 +53,7 @@ def equilibria(game: Game, constraints: Mapping[str, Constraint]) -> pd.DataFram
     return pd.concat(
         _table(solve(_with_weight(game, name, value), constraints)).assign(parameter=name, value=value)
         for name, values in ranges.items()
-        for value in np.linspace(values[0], values[-1], 7).tolist()
+        for value in np.linspace(values[0], values[-1], 5).tolist()
     )
 
 

@@ -30,8 +30,6 @@ class SocketLSTM(Method):
 
     Args:
         width: The size of the LSTM's state.
-        smoothing: A score is the mean squared error of this many of the conversation's latest packets. With
-            1 it is Eq. 5.
         false_alarms: The share of benign packets that may be flagged.
         calibration: How held-out benign scores give the threshold: by their quantile, or by Eq. 8.
         learning_rate: Adam's, which falls along a cosine.
@@ -50,7 +48,6 @@ class SocketLSTM(Method):
     def __init__(
         self,
         width: int = 32,
-        smoothing: int = 2,
         false_alarms: float = 0.01,
         calibration: Literal["conformal", "chebyshev"] = "conformal",
         learning_rate: float = 0.01,
@@ -61,17 +58,12 @@ class SocketLSTM(Method):
             raise InputError(f"--model.width must lie between 1 and {_MOST_WIDTH}.")
         if not (0 < false_alarms < 1 and learning_rate > 0):
             raise InputError("--model.false_alarms must lie between 0 and 1, and the learning rate above 0.")
-        self.width, self.smoothing, self.learning_rate = width, smoothing, learning_rate
+        self.width, self.learning_rate = width, learning_rate
         self.false_alarms, self.calibration = false_alarms, calibration
 
     def build(self, fitted: dict[str, Any]) -> None:
-        self.predictor = Predictor(fitted["mean"], fitted["scale"], self.width, self.smoothing)
+        self.predictor = Predictor(fitted["mean"], fitted["scale"], self.width)
         self.register_buffer("thresholds", torch.full((len(_RULES),), math.inf))
-
-    def check_data(self, data: Any) -> None:
-        super().check_data(data)
-        if not 1 <= self.smoothing <= data.lookback:
-            raise InputError(f"--model.smoothing must lie between 1 and --data.lookback, {data.lookback}.")
 
     def setup(self, stage: str) -> None:
         super().setup(stage)

@@ -11,19 +11,17 @@ class Predictor(nn.Module):
         mean: The mean of log(1 + size), entropy and direction in benign traffic.
         scale: Their deviations.
         width: The size of the LSTM's state.
-        smoothing: The score is the mean squared error of the window's last packets, up to this many.
     """
 
     mean: Tensor
     scale: Tensor
 
-    def __init__(self, mean: Tensor, scale: Tensor, width: int = 32, smoothing: int = 1) -> None:
+    def __init__(self, mean: Tensor, scale: Tensor, width: int = 32) -> None:
         super().__init__()
         self.register_buffer("mean", torch.cat([mean, torch.zeros(1)]))
         self.register_buffer("scale", torch.cat([scale, torch.ones(1)]))
         self.lstm = nn.LSTM(4, width, batch_first=True)
         self.head = nn.Linear(width, 3)
-        self.smoothing = smoothing
 
     def standardised(self, windows: Tensor) -> Tensor:
         """The last column says whether a row is a packet. Other rows stay all zeros."""
@@ -31,7 +29,6 @@ class Predictor(nn.Module):
 
     def forward(self, windows: Tensor) -> Tensor:
         rows = self.standardised(windows)
-        predicted = self.head(self.lstm(rows[:, :-1])[0][:, -self.smoothing :])
-        seen, real = rows[:, -self.smoothing :, :3], rows[:, -self.smoothing :, 3]
-        scores: Tensor = ((seen - predicted).square().sum(-1) * real).sum(1) / real.sum(1)
+        predicted = self.head(self.lstm(rows[:, :-1])[0][:, -1])
+        scores: Tensor = (rows[:, -1, :3] - predicted).square().sum(1)
         return scores

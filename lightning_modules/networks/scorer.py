@@ -33,7 +33,6 @@ class Scorer:
             (state["lstm.bias_ih_l0"] + state["lstm.bias_hh_l0"]) * halves,
             state["head.weight"],
             state["head.bias"],
-            predictor.smoothing,
         )
 
     def __call__(self, windows: Floats) -> Floats:
@@ -68,7 +67,6 @@ def _scores(
     bias: Floats,
     head: Floats,
     head_bias: Floats,
-    smoothing: int,
 ) -> Floats:
     lookback, width, half = windows.shape[1] - 1, head.shape[1], np.float32(0.5)
     scores = np.empty(len(windows), np.float32)
@@ -76,18 +74,11 @@ def _scores(
     hidden, cell = np.empty(width, np.float32), np.empty(width, np.float32)
     enter, forget, candidate, leave = gates[:width], gates[width:], gates[2 * width :], gates[3 * width :]
     for row in range(len(windows)):
-        hidden[:], cell[:], error, counted = 0, 0, 0.0, 0.0
+        hidden[:], cell[:] = 0, 0
         for step in range(lookback + 1):
             real = windows[row, step, 3]
             for column in range(4):
                 inputs[column] = (windows[row, step, column] - mean[column]) / scale[column] * real
-            if real and step > lookback - smoothing:
-                counted += 1
-                for column in range(3):
-                    miss = head_bias[column] - inputs[column]
-                    for unit in range(width):
-                        miss += head[column, unit] * hidden[unit]
-                    error += miss * miss
             if step == lookback:
                 break
             for unit in range(width):
@@ -112,5 +103,10 @@ def _scores(
                 cell[unit] = kept + (half + half * enter[unit]) * candidate[unit]
             for unit in range(width):
                 hidden[unit] = (half + half * leave[unit]) * _tanh(cell[unit])
-        scores[row] = error / counted
+        scores[row] = 0
+        for column in range(3):
+            miss = head_bias[column] - inputs[column]
+            for unit in range(width):
+                miss += head[column, unit] * hidden[unit]
+            scores[row] += miss * miss
     return scores
