@@ -79,7 +79,7 @@ def endpoint(text: str, flag: str) -> tuple[str, int]:
 
 
 class EventLog:
-    """Writes JSON lines from a thread, so that a slow reader stalls no connection. It counts what it drops."""
+    """Writes JSON lines from a thread, so that a slow reader stalls nothing. It counts what it drops."""
 
     def __init__(self, file: TextIO) -> None:
         self._lines: queue.Queue[str] = queue.Queue(_MOST_WAITING_LINES)

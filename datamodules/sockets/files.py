@@ -2,7 +2,7 @@
 
 import csv
 import ipaddress
-from collections.abc import Iterator
+from collections.abc import Generator
 from pathlib import Path
 from typing import BinaryIO
 
@@ -44,8 +44,8 @@ def traffic_files(path: Path) -> tuple[list[Path], str]:
     return list(views), next(iter(views.values()))
 
 
-def read_capture(source: Path | BinaryIO, key: str, notes: list[str]) -> Iterator[Packets]:
-    """A capture's packets as they come. At its end, what there is to say of it joins `notes`."""
+def read_capture(source: Path | BinaryIO, key: str, notes: list[str]) -> Generator[Packets, None, int]:
+    """A capture's packets as they come. At its end it adds to `notes`, and returns its count of frames."""
     capture, cut = Capture(source), 0
     for batch in capture:
         cut += np.count_nonzero(batch.payload_end - batch.payload_start < batch.size)
@@ -53,13 +53,15 @@ def read_capture(source: Path | BinaryIO, key: str, notes: list[str]) -> Iterato
     notes += capture.notes
     if cut:
         notes.append(f"{cut:,} payloads were captured only in part, and have the entropy of that part.")
+    return capture.packets
 
 
-def read_recording(file: Path) -> Iterator[Packets]:
-    """A gateway's reads. Each connection is a conversation."""
+def read_recording(file: Path) -> Generator[Packets, None, int]:
+    """A gateway's reads. Each connection is a conversation. It returns their count."""
     types = dict(
         zip(RECORDING, ("int64", "int64", "category", "category", "bool", "float32", "float32"), strict=True)
     )
+    count = 0
     try:
         with pd.read_csv(file, dtype=types, chunksize=2**16) as tables:  # type: ignore[arg-type]
             for table in tables:
@@ -68,6 +70,7 @@ def read_recording(file: Path) -> Iterator[Packets]:
                 sound = table["size"].between(0, 2**32) & table["entropy"].between(0, 8)
                 if not (sound & table.notna().all(axis=1)).all():
                     raise ValueError("a value is missing or out of range")
+                count += len(table)
                 upload = table["upload"].to_numpy(copy=True)
                 client, server = _addresses(table["client"]), _addresses(table["server"])
                 yield Packets(
@@ -84,6 +87,7 @@ def read_recording(file: Path) -> Iterator[Packets]:
                 )
     except (ValueError, OverflowError) as error:
         raise InputError(f"The recording {file} is damaged: {error}") from error
+    return count
 
 
 def _addresses(column: "pd.Series[str]") -> NDArray[np.uint8]:
@@ -92,8 +96,8 @@ def _addresses(column: "pd.Series[str]") -> NDArray[np.uint8]:
     return np.frombuffer(packed, np.uint8).reshape(-1, 16)[column.cat.codes.to_numpy()]
 
 
-def read_labels(file: Path, frames: NDArray[np.int64]) -> NDArray[np.bool_]:
-    """Whether each of these frames is an attack, from lines of `frame;0` or `frame;1`."""
+def read_labels(file: Path, frames: NDArray[np.int64], count: int) -> NDArray[np.bool_]:
+    """Whether each of these frames, of `count` in all, is an attack, from lines of `frame;0` or `frame;1`."""
     try:
         table = pd.read_csv(file, sep=None, engine="python", header=None, dtype=str, encoding="utf-8-sig")
     except (ValueError, csv.Error) as error:
@@ -108,6 +112,8 @@ def read_labels(file: Path, frames: NDArray[np.int64]) -> NDArray[np.bool_]:
         raise InputError(
             f"Row {int(bad.idxmax()) + 1} of {file} is not frame;0 or frame;1 for a new frame, from 1."
         )
+    if frame.max() > count:
+        raise InputError(f"{file} labels frame {frame.max():.0f} of only {count}. Is it for another capture?")
     found = label.set_axis(frame).reindex(frames)
     if found.isna().any():
         raise InputError(f"{file} has no label for frame {found.isna().idxmax()}. Is it for another capture?")

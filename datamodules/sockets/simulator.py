@@ -19,8 +19,8 @@ _SERVER = "10.0.0.1"
 
 
 def sensor(random: np.random.Generator) -> Exchange:
-    """Sends a few readings, each of which is confirmed."""
-    for _ in range(random.integers(2, 7)):
+    """Sends three readings, each of which is confirmed."""
+    for _ in range(3):
         yield True, b'{"sensor":%d,"celsius":%.1f}' % (random.integers(10, 99), random.normal(21, 3))
         yield False, b"OK %d\n" % random.integers(1000, 9999)
 

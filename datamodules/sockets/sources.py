@@ -69,6 +69,7 @@ class SocketCapture(DataSource):
         self.lookback, self.key, self.view = lookback, key, "packets"
         self.parts: dict[str, WindowBatch] = {}
         self._fitted: dict[str, Any] = {}
+        self._frames = 0
 
     def setup(self, stage: str) -> None:
         if stage == "predict" or self.parts:
@@ -87,7 +88,7 @@ class SocketCapture(DataSource):
 
             if self.path is None or self.path.is_dir():
                 raise InputError("--data.labels numbers the frames of one file: name it with --data.path.")
-            attack = read_labels(self.labels, packets.frame)
+            attack = read_labels(self.labels, packets.frame, self._frames)
         attacks = int(prints[attack].sum())
         self.other_data = other_traffic or self._fitted.get("attacks", attacks) != attacks
         if self.other_data and stage == "fit":
@@ -97,6 +98,8 @@ class SocketCapture(DataSource):
 
         if self.other_data:
             test = ~np.isin(prints, self._fitted["seen"].numpy())
+            if not attack.any():
+                self.notes.append("No packet is labelled as an attack, so every alarm counts as false.")
             if not test.any():
                 raise InputError(f"The model trained or was calibrated on every packet in {self.path}.")
             if not test.all():
@@ -157,7 +160,7 @@ class SocketCapture(DataSource):
                 f"The model learned from {VIEWS[learned]}, and {self.path} holds {VIEWS[self.view]}."
             )
         for file in files:
-            yield from (
+            self._frames = yield from (
                 read_recording(file) if self.view == "reads" else read_capture(file, self.key, self.notes)
             )
 

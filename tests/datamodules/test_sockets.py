@@ -100,14 +100,16 @@ def test_other_traffic_is_tested_without_trained_packets_or_the_training_labels(
 @pytest.mark.parametrize("text", ["1;0\r\n2;1\r\n3;0\r\n", "\ufeffframe,label\n3,0\n2,1\n\n1,0"])
 def test_labels_are_matched_by_frame(text, tmp_path):
     (tmp_path / "a").write_bytes(text.encode())
-    assert read_labels(tmp_path / "a", np.array([2, 3])).tolist() == [True, False]
+    assert read_labels(tmp_path / "a", np.array([2, 3]), 3).tolist() == [True, False]
 
 
-@pytest.mark.parametrize("text", ["", "1;0\n", "1;0\n2;2\n", "1;0\n2;0\n2;1\n", "0;0\n1;0\n2;0\n", "0\n1\n"])
+@pytest.mark.parametrize(
+    "text", ["", "1;0\n", "1;0\n2;2\n", "1;0\n2;0\n2;1\n", "0;0\n1;0\n2;0\n", "0\n1\n", "1;0\n2;0\n3;0\n"]
+)
 def test_labels_that_do_not_fit_are_refused(text, tmp_path):
     (tmp_path / "a").write_text(text)
     with pytest.raises(InputError):
-        read_labels(tmp_path / "a", np.array([1, 2]))
+        read_labels(tmp_path / "a", np.array([1, 2]), 2)
 
 
 @pytest.mark.parametrize("row", ["1,1,::1,::1,1,-5,1", "1,1,::1,::1,1,5", "1,1,host,::1,1,5,1"])

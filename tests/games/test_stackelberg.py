@@ -11,7 +11,7 @@ def capped(game, cap):
 
 
 def brute_force(weights, simulation, thresholds, values):
-    """The defender's utility of each threshold and the attacker's of its answer, from the paper's formulas."""
+    """The defender's utility of each threshold and the attacker's of its answer, by the paper's formulas."""
     x, y = (axis.ravel() for axis in np.meshgrid(values, values))
     cost, (a, b, c) = (x - 1) ** 2 + (y - 1) ** 2, simulation.theta
     missed = norm.cdf(thresholds[:, None], a * x + b * y + c, simulation.sigma)
