@@ -58,7 +58,7 @@ class PlainGAN(LightningModule):
         return [self.settings.optimizer_for(network) for network in (self.critic, self.generator)]
 
     def training_step(self, batch: list[Tensor]) -> None:
-        critic_optimizer, generator_optimizer = self.optimizers()  # type: ignore[misc]
+        critic_optimizer, generator_optimizer = self.optimizers()  # type: ignore[attr-defined]
         real, objective, critic = batch[0], self.settings.objective, partial(self.through, self.critic)
         for left in reversed(range(self.settings.critic_steps)):
             with torch.set_grad_enabled(left == 0):

@@ -63,7 +63,7 @@ class Connections:
 
 def deal(classes: NDArray[Any], folds: int) -> NDArray[np.int64]:
     """Stratified folds for rows in random order: each class is dealt out in turn."""
-    return pd.Series(classes).groupby(classes).cumcount().to_numpy(np.int64) % folds
+    return np.asarray(pd.Series(classes).groupby(classes).cumcount() % folds, np.int64)
 
 
 def read_connections(logs: Sequence[Log], largest: int, seed: int) -> tuple[Connections, list[str]]:
@@ -129,11 +129,11 @@ def _keyed(logs: Sequence[Log], fields: Sequence[str], seed: int) -> Iterator[tu
                 raise InputError(f"{log.name} has rows without a uid. Fill them, or remove that column.")
             identity = real[["uid"] if has_uid else [*IDENTIFIERS, *FEATURES]]
             hashes = pd.util.hash_pandas_object(identity, index=False, hash_key=salt, categorize=False)
-            yield real, hashes.to_numpy()
+            yield real, np.asarray(hashes, np.uint64)
 
 
 def _by_tactic(labels: "pd.Series[str]", values: NDArray[Any]) -> Iterator[tuple[str, NDArray[Any]]]:
-    for label, places in labels.groupby(labels.array).indices.items():
+    for label, places in labels.groupby(labels).indices.items():
         for name in tactics_in(str(label)):
             yield name, values[places]
 

@@ -57,7 +57,7 @@ def tactics_in(label: str) -> list[str]:
 def in_columns(rows: pd.DataFrame, columns: Sequence[str], label: str | None = None) -> pd.DataFrame:
     """Rows under a file's own column names, and `synthetic`. A column that they lack is left empty."""
     kinds = dict.fromkeys((*COUNTS, *PORTS), "Int64") | dict.fromkeys(FLAGS, "boolean")
-    typed = rows.replace({name: {UNSET: None} for name in CATEGORIES}).astype(
+    typed = rows.assign(**{name: rows[name].mask(rows[name] == UNSET) for name in CATEGORIES}).astype(
         {name: kind for name, kind in kinds.items() if name in rows}
     )
     own = typed.rename(columns=locate(columns, label) | {"synthetic": "synthetic"})

@@ -1,6 +1,6 @@
 """Simulated connections, for trying the study without data. They say nothing about real traffic."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -51,19 +51,18 @@ def simulate(seed: int = 0) -> Connections:
         packets = payload // _SEGMENT_BYTES + 1 + 3 * (tcp & (payload > 0))
         rows[f"{side}_bytes"], rows[f"{side}_pkts"] = payload, packets
         rows[f"{side}_ip_bytes"] = payload + packets * np.where(tcp, 52, 28)
-    rows = rows.assign(
-        **{
-            "ts": [f"{1_700_000_000 + second}.0" for second in range(count)],
-            "uid": [f"C{number:07}" for number in range(count)],
-            "id.orig_h": "192.0.2.10",
-            "id.orig_p": random.integers(32_768, 61_000, count).astype(float),
-            "id.resp_h": "198.51.100.20",
-            "id.resp_p": rows["port"].astype(float),
-            "duration": (rows["seconds"] * random.lognormal(0, 0.7, count)).round(6),
-            "missed_bytes": 0.0,
-            "local_orig": 1.0,
-            "local_resp": rows["port"].isin([22, 53, 445]).astype(float),
-        }
-    )
+    others: dict[str, Any] = {
+        "ts": [f"{1_700_000_000 + second}.0" for second in range(count)],
+        "uid": [f"C{number:07}" for number in range(count)],
+        "id.orig_h": "192.0.2.10",
+        "id.orig_p": random.integers(32_768, 61_000, count).astype(float),
+        "id.resp_h": "198.51.100.20",
+        "id.resp_p": rows["port"].astype(float),
+        "duration": (rows["seconds"] * random.lognormal(0, 0.7, count)).round(6),
+        "missed_bytes": 0.0,
+        "local_orig": 1.0,
+        "local_resp": rows["port"].isin([22, 53, 445]).astype(float),
+    }
+    rows = rows.assign(**others)
     tactics = {name: (rows["tactic"] == name).to_numpy() for name in sorted(set(rows["tactic"]) - {BENIGN})}
     return Connections(rows[[*IDENTIFIERS, *FEATURES]], tactics, [*IDENTIFIERS, *FEATURES, "tactic"])

@@ -62,7 +62,7 @@ class Sample:
 
     def weights(self, counts: NDArray[np.int64]) -> Scores:
         """Class weights that keep the total, as scikit-learn's `balanced` does."""
-        weights: Scores = counts * np.where(self.positive, self.positive_weight, 1.0)
+        weights: Scores = counts.astype(float) * np.where(self.positive, self.positive_weight, 1.0)
         return weights * (float(counts.sum()) / float(weights.sum()))
 
 
@@ -157,7 +157,9 @@ def fit_classifier(name: str, sample: Sample, trees: int, seed: int, backend: Ba
     on_gpu = backend_of(name, backend) == "cuML"
     if name == "knn":
         points, places = distinct(sample.rows)
-        counts, positives = (np.bincount(places, sample.counts * kept) for kept in (1, sample.positive))
+        counts, positives = (
+            np.bincount(places, sample.counts * kept).astype(float) for kept in (1, sample.positive)
+        )
         return Neighbours(points, counts, positives, np.array(sample.positive_weight))
     if name == "decision_tree":
         return Trees.of([_tree(sample, sample.counts, None, seed)])

@@ -106,7 +106,7 @@ def predict(*, run: Path, output: Path, path: Path | None = None) -> None:
             ports = {name: "Int64" for name in identifiers if name.endswith("_p")}
             own = rows[identifiers].astype(ports).rename(columns=locate(logs[0].columns))
             writer.write(own.join(verdicts))
-            predictions.update(verdicts["prediction"].value_counts().to_dict())
+            predictions.update(verdicts["prediction"].tolist())
             unset.update({name: int(rows[name].isna().sum()) for name in encoder.medians})
             unknown.update(
                 {name: int((~rows[name].isin(words)).sum()) for name, words in encoder.categories.items()}

@@ -66,7 +66,7 @@ def _results(page: Page, table: pd.DataFrame) -> None:
     ]
     rates = ["precision", "recall", "f1"]
     means = table.groupby(["tactic", "method", "protocol"], sort=False)[rates].mean().unstack(sort=False)
-    names = [f"{rate}, {protocol}" for rate, protocol in means.columns.to_list()]
+    names = [f"{rate}, {protocol}" for rate, protocol in means.columns.to_numpy()]
     caption = (
         "Means over the classifiers; results.csv has each. The published protocol scores synthetic rows too."
     )
