@@ -30,7 +30,7 @@ class Attack(ABC):
     """A search for changed rows. It never reports its own success: the judge does.
 
     Attributes:
-        shortcuts: Give up the rows that are far beyond the budget's reach.
+        shortcuts: Settle easy rows early, and give up those that are far beyond the budget's reach.
     """
 
     norm: ClassVar[Norm] = "linf"

@@ -52,7 +52,7 @@ class AttackPlan:
         l2_budget: The budget of cw and deepfool. By default, that of the L2 ball around the L-infinity one.
         rules: Whether the feature rules bind the attacker. If not, every feature moves freely.
         rows: The most rows of a class to attack, drawn at random. With null, all of them.
-        shortcuts: Give up the rows that are far beyond the budget's reach.
+        shortcuts: Settle easy rows early, and give up those that are far beyond the budget's reach.
         diagnostics: Add the cost of the rules, the curve and the checks for masked gradients to pgd, and the
             median distance to cw and deepfool.
         curve: The budgets of the curve.
@@ -242,17 +242,18 @@ class _Examination:
 
     def _masking(self) -> list[dict[str, Any]]:
         self.announce("the checks for masked gradients")
-        checks = []
+        # PGD's shortcut begins much as FGSM does, which would hide the first sign.
+        checks, pgd = [], self._predictions(PGD(shortcuts=False), self.threat, self.few)
         for name, sign, words in (
             ("fgsm", "one step beats many", "FGSM"),
             ("idsgan", "black box beats white box", "IDSGAN"),
             ("noise", "random noise beats a gradient", "Random noise"),
         ):
-            subset, found = self.subset, self.found.get(name)
+            found = self.found.get(name)
             if found is None and name in _READY:
-                subset, found = self.few, self._predictions(_READY[name], self.threat, self.few)
+                found = self._predictions(_READY[name], self.threat, self.few)
             if found is not None:
-                fooled = ((one != self.labels)[subset.index] for one in (found, self.found["pgd"]))
+                fooled = ((one != self.labels)[self.few.index] for one in (found, pgd))
                 checks.append(beats_pgd(sign, words, *fooled))
         attack, threat = _UNBOUNDED
         verdict = run(attack, self.model, threat, self.few.rows, self.trial.seed, ["wrong"])
@@ -263,7 +264,7 @@ class _Examination:
         self, attack: Attack, threat: Threat, subset: Subset, so_far: Tensor | None = None
     ) -> Tensor:
         """The classes under an attack, or those `so_far` where they are worse."""
-        attack = replace(attack, shortcuts=self.plan.shortcuts)
+        attack = replace(attack, shortcuts=attack.shortcuts and self.plan.shortcuts)
         known = (self.clean if so_far is None else so_far)[subset.index]
         rows, found = take(subset.rows, known != 0), known.clone()
         if len(rows.labels):

@@ -9,6 +9,9 @@ from torch import Tensor
 from attacks.base import MARGIN, Aim, Attack, Chase, Model, log_odds, slope_of
 from attacks.threat import Reach
 
+# A corner's shortfall may be made up by so many times what its own slope promises elsewhere in the ball,
+# plus this share of the whole budget's gain.
+_UNTAKEN, _CURVATURE = 2.0, 0.5
 _JOURNEY = 2.5  # budgets that all steps add up to, so that any start can reach any corner (Madry et al.)
 
 
@@ -31,17 +34,15 @@ class PGD(Attack):
     ) -> Tensor:
         chase = Chase(self, model, reach, labels, aim)
         points = reach.retreat(reach.anywhere(generator)) if self.random_start else reach.origin
-        # A feature that the rules leave little room takes shorter steps.
-        stride = self.step_size * torch.maximum(reach.high - reach.origin, reach.origin - reach.low)
-        for _ in range(self.steps):
-            rows, pull = chase.reach.tangent(points)
-            look = chase.look(rows, log_odds)
+        for step in range(self.steps):
+            look = chase.look(chase.reach.obey(points), log_odds)
             chase.propose(points)
-            going = (look.lead <= MARGIN) & ~chase.hopeless(look)
-            points, rows, stride, slope = chase.keep(going, points, rows, stride, pull(look.slope))
+            points, slope = chase.keep(look.lead <= MARGIN, points, look.slope)
+            if chase and self.shortcuts and step == 0 and self.steps > 1:
+                points, slope = chase.keep(_undecided(chase, points, slope), points, slope)
             if not chase:
                 break
-            points = chase.reach.retreat(points + stride * slope.sign(), (points, rows))
+            points = chase.reach.advance(points, slope, self.step_size)
         chase.propose(points)
         return chase.found
 
@@ -62,6 +63,22 @@ class FGSM(PGD):
     steps: int = 1
     step_size: float = 1.0
     random_start: bool = False
+
+
+def _undecided(chase: Chase, points: Tensor, slope: Tensor) -> Tensor:
+    """Try the corner that the first gradient points at, and name the rows that it leaves open.
+
+    A row is settled if that corner succeeds, or falls far shorter than the rest of the ball could make up.
+    """
+    reach = chase.reach
+    corner = reach.advance(points, slope, 2.0)
+    rows = reach.obey(corner)
+    look = chase.look(rows, log_odds)
+    chase.propose(corner)
+    whole = reach.most_gain(look.slope)
+    untaken = whole - (look.slope * (rows - reach.origin)).sum(1)
+    hope = _UNTAKEN * untaken + _CURVATURE * whole.maximum(reach.most_gain(slope))
+    return (look.lead <= MARGIN) & (-look.lead <= hope)
 
 
 def climb(gain: Callable[[Tensor], Tensor], reach: Reach, start: Tensor, steps: int) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, softplus
 from torch.optim import Adam
 
-from attacks.base import Aim, Attack, Model, evaluating, log_odds, progress
+from attacks.base import Aim, Attack, Model, evaluating, log_odds, progress, slope_of
 from attacks.judge import ask
 from attacks.threat import Reach, Threat
 from datamodules.batches import FlowBatch
@@ -131,16 +131,11 @@ def _learn_to_evade(
     for hostile, benign in zip(*batches, strict=True):
         own = reach.take(hostile)
         budget, points = own.threat.budget, evader(own, evading, random)
-        points.register_hook(_tamed)
-        changed = own.obey(points).clamp(own.origin - budget, own.origin + budget)
+        changed = own.obey(points).detach().clamp(own.origin - budget, own.origin + budget)
         _descend(for_critic, evader.critic_loss(reach.origin[benign], changed, random))
-        _descend(for_generator, evader.generator_loss(changed, labels[hostile], evading))
-
-
-def _tamed(slope: Tensor) -> Tensor:
-    """A few rows' slopes through the relations are huge, and would drown the rest."""
-    length = slope.square().sum(1, keepdim=True).sqrt().clamp_min(1e-12)
-    return slope * (length.quantile(0.9) / length).clamp_max(1)
+        slope = slope_of(evader.generator_loss(changed.requires_grad_(), labels[hostile], evading), changed)
+        step, _ = own.tangent(points.detach()).nearest(-slope)
+        _descend(for_generator, -(points * step).sum())
 
 
 def _balanced(labels: Tensor, wanted: Tensor, steps: int, random: torch.Generator) -> Tensor:

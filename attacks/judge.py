@@ -43,7 +43,7 @@ def ask(model: Model, rows: Tensor) -> Verdict:
 @torch.no_grad()
 def judge(model: Model, reach: Reach, labels: Tensor, proposed: Tensor) -> Verdict:
     """Apply the feature rules, then check the budget, then ask the model. The real row always competes."""
-    rows = reach.obey(proposed.float())
+    rows = reach.threat.enforce(reach.origin, proposed.float())
     rows = torch.where(reach.affords(rows)[:, None], rows, reach.origin)
     return worse(ask(model, reach.origin), ask(model, rows), labels)
 

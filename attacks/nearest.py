@@ -8,11 +8,12 @@ from torch import Tensor
 from torch.linalg import vecdot
 
 from attacks.base import MARGIN, Aim, Attack, Chase, Look, Model, cached, progress, slope_of
-from attacks.threat import Norm, Reach, Tangent
+from attacks.threat import Norm, Reach
 
 _TINY = 1e-12
 _PAST = 2e-3  # of the distance so far: how far beyond the boundary a C&W step aims
 _FIRST_RATE, _LAST_RATE = 0.6, 0.03
+_START = 2.0  # times the constant at which a linear model is just fooled
 _GROWTH = 4.0  # of C&W's constant, until a round succeeds
 _MOST_GROWTH = 4.0**6
 _SETTLED = 0.99  # a round that leaves more than this share of the best distance is the last
@@ -41,8 +42,7 @@ class DeepFool(Attack):
     ) -> Tensor:
         chase, points = Chase(self, model, reach, labels, aim), reach.origin
         for _ in range(self.steps):
-            look, step = self._nearest_boundary(chase, points, chase.reach.tangent(points))
-            further = (points + (1 + self.overshoot) * step).clamp(chase.reach.low, chase.reach.high)
+            look, further = self._beyond_nearest_boundary(chase, points)
             going = (look.lead <= MARGIN) & (further != points).any(1) & ~chase.hopeless(look)
             (points,) = chase.keep(going, further)
             if not chase:
@@ -55,18 +55,19 @@ class DeepFool(Attack):
                 break
         return reach.retreat(self._shortened(model, reach, labels, aim, chase.found))
 
-    def _nearest_boundary(self, chase: Chase, points: Tensor, tangent: Tangent) -> tuple[Look, Tensor]:
-        size = cached(points)
-        parts = zip(tangent.rows.split(size), chase.labels.split(size), strict=True)
+    def _beyond_nearest_boundary(self, chase: Chase, points: Tensor) -> tuple[Look, Tensor]:
+        reach, size = chase.reach, cached(points)
+        parts = zip(reach.obey(points).split(size), chase.labels.split(size), strict=True)
         leads, slopes = (
             torch.cat(found, 1)
             for found in zip(*(self._boundaries(chase, *part) for part in parts), strict=True)
         )
-        ways = torch.stack([chase.reach.usable(points, tangent.pull(slope)) for slope in slopes])
-        steepness = vecdot(ways, ways).clamp_min(_TINY)
-        gaps = 2 * MARGIN - leads
-        chosen = (gaps / steepness.sqrt()).argmin(0), torch.arange(len(points), device=points.device)
-        return Look(leads[chosen], slopes[chosen]), ways[chosen] * (gaps / steepness)[chosen][:, None]
+        tangent = reach.tangent(points)
+        ways, changes = map(torch.stack, zip(*map(tangent.nearest, slopes), strict=True))
+        gains, gaps = vecdot(slopes, changes).clamp_min(_TINY), 2 * MARGIN - leads
+        chosen = (gaps / gains.sqrt()).argmin(0), torch.arange(len(points), device=points.device)
+        further = tangent.points + (1 + self.overshoot) * ways[chosen] * (gaps / gains)[chosen][:, None]
+        return Look(leads[chosen], slopes[chosen]), further.clamp(reach.low, reach.high)
 
     def _boundaries(self, chase: Chase, rows: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         """For each boundary that would do, each row's lead across it and that lead's gradient."""
@@ -115,11 +116,9 @@ class CarliniWagner(Attack):
         self, model: Model, reach: Reach, labels: Tensor, aim: Aim, generator: torch.Generator
     ) -> Tensor:
         chase, points = Chase(self, model, reach, labels, aim), reach.origin
-        tangent = reach.tangent(points)
-        look = chase.look(tangent.rows, progress)
-        way = reach.usable(points, tangent.pull(look.slope))
-        # Twice the constant at which a linear model is just fooled.
-        first = 2 * (2 * MARGIN - look.lead) / vecdot(way, way).clamp_min(_TINY)
+        look = chase.look(points, progress)
+        way, change = reach.tangent(points).nearest(look.slope)
+        first = _START * (2 * MARGIN - look.lead) / vecdot(look.slope, change).clamp_min(_TINY)
         points, first = chase.keep((look.lead <= MARGIN) & way.any(1), points, first)
         good_enough = reach.threat.budget if self.shortcuts and reach.threat.budget < torch.inf else 0
         constant, too_low = first, torch.zeros_like(first)
@@ -131,14 +130,14 @@ class CarliniWagner(Attack):
             ):
                 if not chase:
                     return reach.retreat(chase.found)
-                tangent = chase.reach.tangent(points)
-                look, distance = chase.look(tangent.rows, progress), chase.reach.distance(tangent.rows)
+                rows = chase.reach.obey(points)
+                look, distance = chase.look(rows, progress), chase.reach.distance(rows)
                 success = look.lead > MARGIN
                 nearer = success & (distance < best)
                 chase.propose(points, nearer | best.isinf())
                 best, fooled = distance.where(nearer, best), fooled | success
                 done = chase.hopeless(look) | (best <= good_enough)
-                points = _proximal_step(chase.reach, points, tangent, look, constant, rate)
+                points = _proximal_step(chase.reach, points, rows, look, constant, rate)
                 points, first, constant, too_low, enough, best, before, fooled = chase.keep(
                     ~done, points, first, constant, too_low, enough, best, before, fooled
                 )
@@ -152,17 +151,20 @@ class CarliniWagner(Attack):
 
 
 def _proximal_step(
-    reach: Reach, points: Tensor, tangent: Tangent, look: Look, constant: Tensor, rate: float
+    reach: Reach, points: Tensor, rows: Tensor, look: Look, constant: Tensor, rate: float
 ) -> Tensor:
     """Move back toward the real row, then as far up the slope as the boundary lies or `constant` allows."""
-    change, way = points - reach.origin, reach.usable(points, tangent.pull(look.slope))
-    # The distance counts the features that follow, so its gradient can be far longer than the change.
-    back, length = tangent.pull(tangent.rows - reach.origin), vecdot(change, change)
-    back = back * (length / vecdot(back, back).clamp_min(_TINY)).sqrt()[:, None]
-    steepness = vecdot(way, way).clamp_min(_TINY)
-    gap = 2 * MARGIN + _PAST * (steepness * length).sqrt() - look.lead + rate * vecdot(way, back)
-    push = (gap / steepness).clamp_min(0).minimum(rate * constant)
-    return (points - rate * back + push[:, None] * way).clamp(reach.low, reach.high)
+    tangent = reach.tangent(points)
+    (way, ahead), (back, behind) = tangent.nearest(look.slope), tangent.nearest(reach.origin - rows)
+    gain = vecdot(look.slope, ahead).clamp_min(_TINY)
+    gap = (
+        2 * MARGIN
+        + _PAST * gain.sqrt() * reach.distance(rows)
+        - look.lead
+        - rate * vecdot(look.slope, behind)
+    )
+    push = (gap / gain).clamp_min(0).minimum(rate * constant)
+    return (tangent.points + rate * back + push[:, None] * way).clamp(reach.low, reach.high)
 
 
 @torch.no_grad()

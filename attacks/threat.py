@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from copy import copy
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Self
+from typing import TYPE_CHECKING, Literal, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -12,11 +12,13 @@ from torch.nn.functional import pad
 from datamodules.features.projection import Neighbourhood
 from datamodules.features.space import FeatureSpace
 
+if TYPE_CHECKING:
+    from attacks.rules.walker import Walker
+
 Norm = Literal["linf", "l2"]
 
 _ROUNDING = 1e-5  # of a standard deviation; float32 cannot keep a budget more closely
-# Relations are curved and counts jump, so each try keeps less of the change that its estimate allows.
-_RETREATS = (0.95, 0.5, 0.0)
+_HALVINGS = 6
 
 
 @dataclass(frozen=True)
@@ -39,12 +41,23 @@ class Threat:
     def around(self, origin: Tensor) -> "Reach":
         return Reach(self, origin)
 
+    def enforce(self, origin: Tensor, points: Tensor) -> Tensor:
+        """The rows that points become, by the rules' own definition. They may be over budget."""
+        if self.space is not None and self.relations:
+            return Neighbourhood(self.space, origin, self.budget).project(points)
+        return self.around(origin).obey(points)
+
 
 class Tangent(NamedTuple):
-    """The rows that points become under the rules, and the map of a gradient there back to the points."""
+    """The rules, linearised.
 
-    rows: Tensor
-    pull: Callable[[Tensor], Tensor]
+    Attributes:
+        points: The points to step from.
+        nearest: A wished change of the rows to the step that comes nearest, and the change which that makes.
+    """
+
+    points: Tensor
+    nearest: Callable[[Tensor], tuple[Tensor, Tensor]]
 
 
 class Reach:
@@ -59,45 +72,48 @@ class Reach:
     def __init__(self, threat: Threat, origin: Tensor) -> None:
         self.threat, self.origin = threat, origin
         space, budget = threat.space, threat.budget
-        self._rules = Neighbourhood(space, origin, budget) if space and threat.relations else None
+        self._walker: Walker | None = None
         if space is None:
             self.low, self.high = origin - budget, origin + budget
-            return
-        if self._rules is not None:
-            down, up = self._rules.room()
+        elif threat.relations:
+            from attacks.rules import walker  # numba is slow to import
+
+            around = Neighbourhood(space, origin, budget)
+            self.low, self.high = (
+                self._shifted((space.scale(limit) - around.scaled) * ~space.derived)
+                for limit in (around.low, around.high)
+            )
+            self._walker = walker.Walker(around, self.low, self.high)
         else:
             numeric = origin[:, : len(space.names)]
-            down = (space.scale(space.low).float() - numeric).clamp(-budget, 0) * space.can_fall
-            up = (space.scale(space.high).float() - numeric).clamp(0, budget) * space.can_rise
-        self.low, self.high = (origin + pad(room, (0, sum(space.groups))) for room in (down, up))
+            self.low = self._shifted((space.scale(space.low) - numeric).clamp(-budget, 0) * space.can_fall)
+            self.high = self._shifted((space.scale(space.high) - numeric).clamp(0, budget) * space.can_rise)
+
+    def _shifted(self, numeric: Tensor) -> Tensor:
+        return self.origin + pad(numeric.float(), (0, self.origin.shape[1] - numeric.shape[1]))
 
     def take(self, index: Tensor) -> Self:
         """The reach of some of the rows."""
         part = copy(self)
         part.origin, part.low, part.high = self.origin[index], self.low[index], self.high[index]
-        part._rules = None if self._rules is None else self._rules.take(index)
+        part._walker = None if self._walker is None else self._walker.take(index)
         return part
 
     def obey(self, points: Tensor) -> Tensor:
-        """Apply the feature rules, differentiably. The result may be over budget."""
-        if self._rules is not None:
-            return self._rules.project(points)
+        """Apply the feature rules. The result may be over budget."""
+        if self._walker is not None:
+            return self.origin + self._walker.change(points)
         return points if self.threat.space is None else points.clamp(self.low, self.high)
 
     def tangent(self, points: Tensor) -> Tangent:
-        """`obey` at points within `low` and `high`."""
-        if self._rules is None:
-            return Tangent(points, lambda slope: slope)
-        with torch.enable_grad():
-            rows = self._rules.project(points := points.detach().requires_grad_())
+        if self._walker is not None:
+            return Tangent(*self._walker.linearised(points))
 
-        def pull(slope: Tensor) -> Tensor:
-            (pulled,) = torch.autograd.grad(rows, points, slope, retain_graph=True)
-            # A point that a relation holds back has no gradient, and would never return.
-            returning = (pulled == 0) & (slope * (rows.detach() - points.detach()) > 0)
-            return torch.where(returning, slope, pulled.nan_to_num(0, 0, 0)) * (self.low < self.high)
+        def nearest(wish: Tensor) -> tuple[Tensor, Tensor]:
+            step = wish * (((wish > 0) & (points < self.high)) | (points > self.low) & (wish < 0))
+            return step, step
 
-        return Tangent(rows.detach(), pull)
+        return Tangent(points, nearest)
 
     def distance(self, rows: Tensor) -> Tensor:
         change = rows - self.origin
@@ -114,10 +130,6 @@ class Reach:
         steepness = slope.abs().sum(1) if self.threat.norm == "linf" else slope.square().sum(1).sqrt()
         return self.threat.budget * steepness
 
-    def usable(self, points: Tensor, slope: Tensor) -> Tensor:
-        """A slope without the features that it pushes against their limit."""
-        return slope * torch.where(slope > 0, points < self.high, points > self.low)
-
     def anywhere(self, generator: torch.Generator) -> Tensor:
         """A point for each row, drawn evenly between `low` and `high`."""
         return self.low.lerp(self.high, torch.empty_like(self.low).uniform_(generator=generator))
@@ -130,47 +142,27 @@ class Reach:
         share = (self.threat.budget / self.distance(points).clamp_min(1e-12)).clamp_max(1)
         return self.origin + (points - self.origin) * share[:, None]
 
-    def retreat(self, points: Tensor, safe: tuple[Tensor, Tensor] | None = None) -> Tensor:
-        """Points near these that stay within the budget once they `obey`.
-
-        Where a feature overshoots, only the changes that push it outward are scaled back.
-
-        Args:
-            points: What a search would like.
-            safe: Points within the budget and their rows, to retreat toward. By default the real rows.
-        """
+    def retreat(self, points: Tensor) -> Tensor:
+        """Points near these that stay within the budget once they `obey`."""
         points = self.clip(points)
-        if self._rules is None:
+        if self._walker is None:
             return points
-        return self._retreat(points, *(safe or (self.origin, self.origin)), _RETREATS)
+        if self.threat.norm == "linf":
+            return self._walker.walk(self.origin, points - self.origin, self.threat.budget, None)
+        near, far = self.origin.lerp(points, self.affords(self.obey(points))[:, None].float()), points
+        for _ in range(_HALVINGS):
+            middle = near.lerp(far, 0.5)
+            within = self.affords(self.obey(middle))[:, None]
+            near, far = middle.where(within, near), far.where(within, middle)
+        return near
 
-    def _retreat(self, points: Tensor, safe: Tensor, safe_rows: Tensor, tries: tuple[float, ...]) -> Tensor:
-        rows, pull = self.tangent(points)
-        over = (~self.affords(rows)).nonzero()[:, 0]
-        if not len(over):
-            return points
-        if not tries:
-            return points.index_copy(0, over, safe[over])
-        moved, before, budget = rows - self.origin, safe_rows - self.origin, self.threat.budget
-        if self.threat.norm == "l2":
-            now, then = self.distance(rows), self.distance(safe_rows)
-            kept = tries[0] * ((budget - then) / (now - then)).clamp(0, 1)[:, None]
-        else:
-            outward = moved.sign() * (moved.abs() > budget + _ROUNDING)
-            excess = ((moved.abs() - budget) / (moved - before).abs()).clamp(0, 1).where(outward != 0, 0)
-            blamed = pull(outward) * (points - safe) > 0
-            kept = (tries[0] * (1 - self._at_sources(excess))).where(blamed, 1)
-        shorter = safe[over].lerp(points[over], kept[over])
-        return points.index_copy(
-            0, over, self.take(over)._retreat(shorter, safe[over], safe_rows[over], tries[1:])
-        )
+    def advance(self, points: Tensor, slope: Tensor, share: float) -> Tensor:
+        """A sign step of this share of the budget, for points that are within it and must stay so.
 
-    def _at_sources(self, shares: Tensor) -> Tensor:
-        """For each feature, the greatest share among those that follow from it."""
-        space = self.threat.space
-        assert space is not None
-        present = shares.any(0).nonzero()[:, 0]
-        if not len(present):
-            return shares
-        greatest = (shares[:, present, None] * space.relations.sources[present]).amax(1)
-        return pad(greatest, (0, sum(space.groups)))
+        Under the relations, a feature's sign is that of its gain with all that follows from it.
+        """
+        if self._walker is None:
+            return self.clip(points.add(slope.sign(), alpha=share * self.threat.budget))
+        # A feature that the rules leave little room takes shorter steps.
+        steps = share * torch.maximum(self.high - self.origin, self.origin - self.low)
+        return self._walker.walk(points, steps, self.threat.budget, slope)

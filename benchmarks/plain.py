@@ -16,11 +16,15 @@ from torch.nn.utils.parametrizations import spectral_norm
 from torch.optim import Adam
 from torch.utils.data import DataLoader, TensorDataset
 
+from attacks.base import log_odds
+from attacks.gradient import climb
+from attacks.threat import Reach, Threat
 from datamodules.batches import ClassSampler
 from datamodules.features.projection import project
 from datamodules.flows.module import FlowData
 from games.costs import CostGame, cost_sensitive_loss, divergence
 from games.gan import gradient_penalty
+from lightning_modules.methods.focalat import focal_loss
 from lightning_modules.methods.gtcsat import Draws, partners_of
 from lightning_modules.networks.conditional import EMBEDDING
 from lightning_modules.networks.detector import ResidualDetector
@@ -45,6 +49,48 @@ class PlainStandard(LightningModule):
         loss = cross_entropy(self.detector(batch[0]), batch[1])
         self.log("loss", loss, on_step=False, on_epoch=True)
         return loss
+
+
+class PlainATPGD(PlainStandard):
+    def on_train_start(self) -> None:
+        self.random = torch.Generator(self.device)
+
+    def attack(self, reach: Reach, labels: Tensor) -> Tensor:
+        return climb(
+            lambda rows: log_odds(self.detector(rows), labels, "wrong"),
+            reach,
+            reach.anywhere(self.random),
+            10,
+        )
+
+    def loss(self, logits: Tensor, labels: Tensor) -> Tensor:
+        return cross_entropy(logits, labels.repeat(2))
+
+    def training_step(self, batch: list[Tensor], index: int) -> Any:
+        features, labels = batch
+        self.detector.eval()
+        attacked = self.attack(Threat(0.05, self.space, relations=False).around(features), labels)
+        self.detector.train()
+        loss = self.loss(self.detector(torch.cat([features, attacked])), labels)
+        self.log("loss", loss, on_step=False, on_epoch=True)
+        return loss
+
+
+class PlainFocalAT(PlainATPGD):
+    def loss(self, logits: Tensor, labels: Tensor) -> Tensor:
+        return focal_loss(logits, labels.repeat(2), 2.0)
+
+
+class PlainTRADES(PlainATPGD):
+    def attack(self, reach: Reach, labels: Tensor) -> Tensor:
+        with torch.no_grad():
+            clean = self.detector(reach.origin)
+        start = reach.origin + torch.empty_like(reach.origin).normal_(0, 1e-3, generator=self.random)
+        return climb(lambda rows: divergence(clean, self.detector(rows)), reach, start, 10)
+
+    def loss(self, logits: Tensor, labels: Tensor) -> Tensor:
+        clean, attacked = logits.chunk(2)
+        return cross_entropy(clean, labels) + 6.0 * divergence(clean, attacked).mean()
 
 
 class PlainNetwork(nn.Module):

@@ -11,7 +11,7 @@ import torch
 from jsonargparse import auto_cli
 from lightning import Callback, LightningModule, Trainer
 
-from benchmarks.plain import PlainGTCSAT, PlainStandard
+from benchmarks.plain import PlainATPGD, PlainFocalAT, PlainGTCSAT, PlainStandard, PlainTRADES
 from datamodules.flows.module import FlowData
 from datamodules.flows.sources import SimulatedCloud
 from experiments.console import show_table
@@ -20,6 +20,9 @@ from lightning_modules import all_methods
 
 PLAIN: dict[str, Callable[[FlowData, int], LightningModule]] = {
     "Standard": PlainStandard,
+    "ATPGD": PlainATPGD,
+    "TRADES": PlainTRADES,
+    "FocalAT": PlainFocalAT,
     "GTCSAT": PlainGTCSAT,
 }
 _WITHOUT_PRETRAINING: dict[str, dict[str, Any]] = {"GTCSAT": {"pretraining_share": 0}}

@@ -54,8 +54,7 @@ def show_results(results: dict[str, Any]) -> None:
         show_table(title, ("figure", "value"), [(name, f"{value:.4g}") for name, value in figures])
         return
     _show_attacks(f"{title}: {results['rows']['test']:,} test rows", results)
-    for line in _findings(results):
-        print(line)
+    print(*findings(results), "", sep="\n")
     _show_classes(results)
     if curve := results.get("curve"):
         lines = {name: curve[name] for name in ("rules", "unconstrained") if name in curve}
@@ -118,7 +117,7 @@ def _show_classes(results: dict[str, Any]) -> None:
     show_table("Accuracy by class", ("class", "rows", *header), rows)
 
 
-def _findings(results: dict[str, Any]) -> Iterator[str]:
+def findings(results: dict[str, Any]) -> Iterator[str]:
     """What a reader must know beside the figures."""
     if "not_attacked" in results:
         yield f"Not attacked. {results['not_attacked']}"
@@ -149,7 +148,6 @@ def _findings(results: dict[str, Any]) -> Iterator[str]:
             if signs
             else f"No sign of masked gradients in {len(checks)} checks."
         )
-    yield ""
 
 
 def _span(found: dict[str, Any]) -> str | None:

@@ -4,9 +4,6 @@ It works in raw units: clip to the observed ranges, round the counts, then enfor
 relation and an observed range disagree, the relation wins. Gradients pass through all of it.
 """
 
-from copy import copy
-from typing import Self
-
 import torch
 from torch import Tensor
 
@@ -36,41 +33,32 @@ class Neighbourhood:
         origin: The real model rows.
         radius: How far each feature may be pushed, in standard deviations. Features that follow from
             others can end up further away.
+
+    Attributes:
+        raw: The real rows' numeric features.
+        scaled: The same in standard deviations.
+        low: The least raw value to which each can be pushed.
+        high: The greatest.
+        slack: For each stage of the relations, how far the real rows break them.
     """
 
     def __init__(self, space: FeatureSpace, origin: Tensor, radius: float = torch.inf) -> None:
         self.space, self.origin = space, origin
-        raw = space.raw(origin)
-        self._scaled = space.scale(raw)
-        self._slack = space.relations.slack(raw.T)
+        self.raw = raw = space.raw(origin)
+        self.scaled = space.scale(raw)
+        self.slack = space.relations.slack(raw.T)
         low = space.unscale((origin - radius).nan_to_num()).clamp_min(space.low)
         high = space.unscale((origin + radius).nan_to_num()).clamp_max(space.high)
         # A tiny duration can grow a thousandfold within its own radius, far beyond what its rates may move.
         most = (radius * space.leverage).nan_to_num(torch.inf).clamp_max(80).exp()
         low = torch.where(space.leverage.isfinite(), low.maximum(raw / most), low)
         high = torch.where(space.leverage.isfinite(), high.minimum(raw * most), high)
-        self._low = torch.where(space.can_fall, space.rounded(low, torch.ceil).minimum(raw), raw)
-        self._high = torch.where(space.can_rise, space.rounded(high, torch.floor).maximum(raw), raw)
-
-    def room(self) -> tuple[Tensor, Tensor]:
-        """How far down and up each numeric feature can be pushed directly, in standard deviations."""
-        space = self.space
-        down, up = ((space.scale(limit) - self._scaled) * ~space.derived for limit in (self._low, self._high))
-        return down.float(), up.float()
-
-    def take(self, index: Tensor) -> Self:
-        """The neighbourhood of some of the rows."""
-        part = copy(self)
-        part.origin, part._scaled = self.origin[index], self._scaled[index]
-        part._low, part._high = self._low[index], self._high[index]
-        part._slack = [slack.index_select(-1, index) for slack in self._slack]
-        return part
+        self.low = torch.where(space.can_fall, space.rounded(low, torch.ceil).minimum(raw), raw)
+        self.high = torch.where(space.can_rise, space.rounded(high, torch.floor).maximum(raw), raw)
 
     def project(self, rows: Tensor) -> Tensor:
         """Reachable rows near these."""
         space = self.space
-        wanted = space.unscale(rows)
-        # A feature that rests on its limit keeps its gradient, or a search could never move it off.
-        raw = wanted.detach().clamp(self._low, self._high) + (wanted - wanted.detach()) * space.can_rise
-        change = space.scale(space.relations(space.rounded(raw).T, self._slack).T) - self._scaled
+        raw = space.unscale(rows).clamp(self.low, self.high)
+        change = space.scale(space.relations(space.rounded(raw).T, self.slack).T) - self.scaled
         return self.origin + torch.nn.functional.pad(change * space.can_rise, (0, sum(space.groups))).float()

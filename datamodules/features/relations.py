@@ -104,9 +104,7 @@ class Stage(nn.Module):
         limits = self.limits(values)
         lower, upper = (limits if slack is None else limits - slack) * self.signs
         own = values.index_select(0, self.targets)
-        # A feature with no room between its limits follows them, and so must its gradient.
-        settled = self.exact[1] | (upper <= lower)
-        own = torch.where(self.exact[0], lower, torch.where(settled, upper, own.clamp(lower, upper)))
+        own = torch.where(self.exact[0], lower, torch.where(self.exact[1], upper, own.clamp(lower, upper)))
         return values.index_copy(0, self.targets, own.clamp_min(self.lowest))
 
 

@@ -1,7 +1,8 @@
+import foolbox
 import pytest
 import torch
 
-from attacks.gradient import FGSM, PGD
+from attacks.gradient import BIM, FGSM, PGD
 from attacks.judge import judge, run
 from attacks.scores import scores
 from attacks.threat import Threat
@@ -26,6 +27,54 @@ def test_pgd_fools_the_model_within_its_budget_and_its_own_features(standard, cl
     assert (verdict.predictions != rows.labels).sum() > (
         standard(rows.features).argmax(1) != rows.labels
     ).sum() + 10
+
+
+@pytest.mark.parametrize("attack", [FGSM(shortcuts=False), BIM(shortcuts=False), PGD(shortcuts=False)])
+def test_rows_and_success_match_foolboxs(attack, standard, caught):
+    peer = foolbox.attacks.LinfPGD(
+        rel_stepsize=attack.step_size, steps=attack.steps, random_start=attack.random_start
+    )
+    torch.manual_seed(0)
+    _, theirs, fooled = peer(foolbox.PyTorchModel(standard, (-99, 99), "cpu"), *caught, epsilons=0.15)
+    standard.zero_grad()
+    ours = attack.search(
+        standard, Threat(0.15).around(caught.features), caught.labels, "wrong", torch.Generator()
+    )
+    success = standard(ours).argmax(1) != caught.labels
+    assert 0.1 < fooled.float().mean() < 0.9
+    assert success.sum() == pytest.approx(fooled.sum(), abs=2)
+    if not attack.random_start:  # a row that succeeds stops early
+        assert ours[~success].isclose(theirs[~success], atol=1e-5).float().mean() > 0.99
+
+
+@pytest.mark.parametrize("budget", [0.02, 0.1, 0.4])
+def test_shortcuts_lose_no_success(budget, standard, cloud):
+    test = cloud.parts["test"]
+    quick, full = (
+        run(PGD(shortcuts=on), standard, Threat(budget), test, aims=["wrong"]) for on in (True, False)
+    )
+    assert (quick.predictions != test.labels)[full.predictions != test.labels].all()
+
+
+def test_the_folded_detector_answers_as_the_detector_does(standard, caught):
+    torch.testing.assert_close(
+        standard.detector.folded()(caught.features), standard(caught.features), atol=1e-4, rtol=0
+    )
+
+
+def test_the_judge_undoes_a_change_to_a_fixed_feature(cloud, caught):
+    fixed = cloud.space.names.index("bwd_bytes")
+    proposed, origin = caught.features[:1].clone(), caught.features[:1]
+    proposed[:, fixed] += 0.04
+
+    def model(x):
+        return torch.stack([x[:, fixed] - origin[0, fixed] - 0.01, x[:, 0] * 0], 1)
+
+    verdicts = (
+        judge(model, Threat(0.05, space).around(origin), torch.ones(1).long(), proposed)
+        for space in (None, cloud.space)
+    )
+    assert [verdict.predictions.item() for verdict in verdicts] == [0, 1]
 
 
 def test_the_judge_refuses_rows_over_budget():

@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch.nn.functional import cross_entropy
 
-from benchmarks.plain import PlainGTCSAT, PlainStandard
-from lightning_modules import GTCSAT, Standard
+from benchmarks.plain import PlainATPGD, PlainFocalAT, PlainGTCSAT, PlainStandard, PlainTRADES
+from lightning_modules import ATPGD, GTCSAT, TRADES, FocalAT, Standard
 from lightning_modules.networks.layers import Dropout
 
 
@@ -37,7 +37,13 @@ def test_dropout_drops_its_share_and_keeps_the_mean():
 
 @pytest.mark.parametrize(
     ("method", "twin", "options"),
-    [(Standard, PlainStandard, {}), (GTCSAT, PlainGTCSAT, {"pretraining_share": 0})],
+    [
+        (Standard, PlainStandard, {}),
+        (ATPGD, PlainATPGD, {}),
+        (TRADES, PlainTRADES, {}),
+        (FocalAT, PlainFocalAT, {}),
+        (GTCSAT, PlainGTCSAT, {"pretraining_share": 0}),
+    ],
 )
 def test_the_fast_and_the_plain_step_make_the_same_updates(
     method, twin, options, cloud, trainer, monkeypatch
@@ -60,6 +66,8 @@ def test_the_fast_and_the_plain_step_make_the_same_updates(
         draws, draw = [], fast.draw
         monkeypatch.setattr(fast, "draw", lambda size: draws.append(draw(size)) or draws[-1])
         monkeypatch.setattr(plain, "draw", lambda size: draws.pop(0))
+    elif method is not Standard:
+        plain.on_train_epoch_start = lambda: plain.random.manual_seed(fast.random.initial_seed())
     for ours, theirs in pairs:
         theirs.data.copy_(ours)
     start = [ours.detach().clone() for ours, _ in pairs]

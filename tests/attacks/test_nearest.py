@@ -1,0 +1,68 @@
+import math
+
+import foolbox
+import pytest
+import torch
+from torch import nn
+
+from attacks.judge import run
+from attacks.nearest import CarliniWagner, DeepFool
+from attacks.threat import Threat
+from datamodules.batches import FlowBatch
+
+UNBOUNDED = Threat(math.inf, norm="l2")
+
+
+def distances(attack, model, rows, aim="wrong", threat=UNBOUNDED):
+    verdict = run(attack, model, threat, rows, aims=[aim])
+    return (verdict.rows - rows.features).norm(dim=1).where(verdict.predictions != rows.labels, math.inf)
+
+
+@pytest.mark.parametrize(
+    ("attack", "classes", "aim"),
+    [
+        (DeepFool(), 5, "wrong"),
+        (DeepFool(), 2, "benign"),
+        (CarliniWagner(), 2, "wrong"),
+        (CarliniWagner(), 2, "benign"),
+    ],
+)
+def test_the_closed_form_distance_is_found_on_a_linear_model(attack, classes, aim):
+    torch.manual_seed(0)
+    model, features = nn.Linear(12, classes).requires_grad_(False), 10 * torch.randn(200, 12)
+    features = features[model(features).argmax(1) > 0]
+    top, labels = model(features).max(1)
+    apart = (model.weight[labels][:, None] - model.weight).norm(dim=2)
+    exact = ((top[:, None] - model(features)) / apart).nan_to_num(math.inf).amin(1)
+    found = distances(attack, model, FlowBatch(features, labels), aim)
+    assert (found >= exact).all()
+    assert (found <= 1.025 * exact + 0.005).all()
+
+
+@pytest.mark.parametrize(
+    ("attack", "peer"),
+    [
+        (DeepFool(), foolbox.attacks.L2DeepFoolAttack(steps=50)),
+        (CarliniWagner(), foolbox.attacks.L2CarliniWagnerAttack(8, 125, stepsize=0.005, initial_const=0.1)),
+    ],
+)
+def test_distances_are_within_five_percent_of_foolboxs_or_smaller(attack, peer, standard, caught):
+    class Around(nn.Module):
+        def forward(self, change):
+            return standard(caught.features + change)
+
+    wrapped = foolbox.PyTorchModel(Around().eval(), (-4, 4), "cpu")
+    _, change, fooled = peer(wrapped, torch.zeros_like(caught.features), caught.labels, epsilons=None)
+    standard.zero_grad()
+    ours = distances(attack, standard.detector, caught)
+    assert fooled.float().mean() > 0.9
+    assert ours[fooled].mean() <= 1.05 * change[fooled].norm(dim=1).mean()
+
+
+@pytest.mark.parametrize("attack", [DeepFool(), CarliniWagner()])
+def test_a_budget_keeps_the_rows_that_lie_within_it(attack, standard, cloud, caught):
+    free = distances(attack, standard.detector, caught, threat=Threat(math.inf, cloud.space, "l2"))
+    budget = free.median().item()
+    bound = distances(attack, standard.detector, caught, threat=Threat(budget, cloud.space, "l2"))
+    assert free.isfinite().float().mean() > 0.9
+    assert bound.isfinite()[free < 0.95 * budget].float().mean() > 0.9

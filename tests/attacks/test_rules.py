@@ -1,0 +1,49 @@
+import math
+
+import pytest
+import torch
+
+from attacks.threat import Threat
+from datamodules.flows.sources import CICIDS2017, UNSWNB15
+
+
+def assert_compiled_rules_agree(data, budget):
+    origin, random = data.parts["test"].features[:2000], torch.Generator().manual_seed(0)
+    threat = Threat(budget, data.space)
+    points = origin + min(budget, 1) * torch.randn(origin.shape, generator=random)
+    rows = threat.enforce(origin, points)
+    assert (rows != origin).any(1).all()
+    torch.testing.assert_close(threat.around(origin).obey(points), rows, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("budget", [0.05, 1.0, math.inf])
+def test_the_compiled_rules_give_the_judges_rows(cloud, budget):
+    assert_compiled_rules_agree(cloud, budget)
+
+
+@pytest.mark.parametrize(("source", "folder"), [(CICIDS2017, "cicids2017"), (UNSWNB15, "unsw_nb15")])
+def test_the_compiled_rules_give_the_judges_rows_on_real_flows(real_data, source, folder):
+    data = source(str(real_data / folder))
+    data.setup("fit")
+    assert_compiled_rules_agree(data, 0.25)
+
+
+def test_a_step_lengthens_a_flow_to_lower_its_rate_and_uses_the_budget(cloud, caught):
+    space, reach = cloud.space, Threat(0.1, cloud.space).around(caught.features)
+    slope = torch.zeros_like(caught.features)
+    slope[:, space.names.index("packet_rate")] = -1
+    change = reach.obey(reach.advance(caught.features, slope, 1.0)) - caught.features
+    assert change[:, space.names.index("duration")].median() > 0.03
+    assert change[:, space.names.index("packet_rate")].median() < -0.03
+    assert change.abs().amax(1).median() == pytest.approx(0.1, rel=0.05)
+    assert change.abs().max() <= 0.1 + 1e-5
+
+
+def test_a_step_smaller_than_one_packet_still_adds_one(cloud, caught):
+    packets, reach = cloud.space.names.index("fwd_packets"), Threat(3.0, cloud.space).around(caught.features)
+    slope = torch.zeros_like(caught.features)
+    slope[:, packets] = 1
+    added = cloud.space.raw(reach.obey(reach.advance(caught.features, slope, 1e-4))) - cloud.space.raw(
+        caught.features
+    )
+    assert added[:, packets].median() == 1
