@@ -160,7 +160,13 @@ class Contest:
         show_table(f"{name}, on {len(self.labels)} rows", header, lines)
 
 
-def main(run: Path, names: Sequence[str] = ("pgd", "bim", "deepfool", "cw"), rows: int = 512, l2_rows: int = 128, budgets: Sequence[float] = (0.05, 0.25)) -> None:
+def main(
+    run: Path,
+    names: Sequence[str] = ("pgd", "bim", "deepfool", "cw"),
+    rows: int = 512,
+    l2_rows: int = 128,
+    budgets: Sequence[float] = (0.05, 0.25),
+) -> None:
     """Attack a run's best model on its own test rows.
 
     Args:
