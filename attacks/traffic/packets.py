@@ -24,7 +24,7 @@ def changed_packets(packets: Packets, change: Change) -> Packets:
     source = np.repeat(np.arange(len(first)), 1 + (added * opens).astype(np.int64))
     place = np.arange(len(source)) - np.searchsorted(source, source)
     header = np.minimum.reduceat(np.where(packets.forward, packets.header, 255), np.flatnonzero(opens))
-    result = Packets(*(column[source] for column in own))
+    result = Packets._make(column[source] for column in own)
     return result._replace(
         time=result.time + (place * spacing[source]).astype(np.int64),
         size=np.where(place > 0, size[source].astype(np.int64), result.size),

@@ -172,11 +172,12 @@ class TrafficCSAT(CostSensitiveDetector):
         logits = self.detector(torch.cat([batch.features, benign.features, changed, worst, nudged]))
         labels = [batch.labels, benign.labels.repeat(2), hostile.labels.repeat(2)]
         plain, alarms, misses = self.cost(logits, torch.cat(labels)).split([len(part) for part in labels])
-        return (
+        total: Tensor = (
             _PLAIN_WEIGHT * plain.mean()
             + (alarms.view(2, -1) * benign_weights).mean()
             + self.adversarial_weight * (misses.view(2, -1) * hostile_weights).mean()
         )
+        return total
 
     def changed(self, rows: Tensor, random: torch.Generator) -> Tensor:
         """Each row under one random change."""
