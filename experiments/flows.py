@@ -10,10 +10,13 @@ import pyarrow.csv
 import pyarrow.parquet
 from rich.console import Console
 
+from datamodules.errors import InputError
 from datamodules.packets.capture import Capture
 from datamodules.packets.flows import SCHEMA, flow_batches
 from experiments.console import remark
 from experiments.files import refuse_overwriting, replacing
+
+_UNWRITTEN = (".bz2", ".xz", ".zip", ".zst", ".tsv", ".json", ".xlsx", ".pcap", ".pcapng")
 
 
 def flows(capture: Path, *, output: Path, published: bool = False) -> None:
@@ -25,7 +28,9 @@ def flows(capture: Path, *, output: Path, published: bool = False) -> None:
         published: End a flow at its first FIN, ignore RST and count Ethernet's padding as payload, as the
             meter of CICIDS-2017 did. Use it for a model that was trained on those files.
     """
-    refuse_overwriting(output, [capture])
+    refuse_overwriting(output, [Path("/dev/stdin") if capture == Path("-") else capture])
+    if output.suffix.lower() in _UNWRITTEN:
+        raise InputError(f"--output {output} should end in .csv, .csv.gz or .parquet.")
     packets, count = Capture(capture), 0
     with _writer(output) as writer, Console(stderr=True).status("Reading") as status:
         for batch in flow_batches(packets, published):

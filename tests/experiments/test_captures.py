@@ -142,7 +142,17 @@ def test_a_failure_leaves_the_output_and_the_input_as_they_were(redoubt, tmp_pat
     output.write_text("before")
     assert "802.11" in redoubt("flows", source, "--output", output, fails=True)
     assert "would replace" in redoubt("flows", source, "--output", source, fails=True)
+    assert "should end in" in redoubt("flows", source, "--output", tmp_path / "out.xz", fails=True)
     assert (output.read_text(), sorted(tmp_path.iterdir())) == ("before", [source, output])
+
+
+def test_a_file_on_standard_input_is_not_replaced(capture, tmp_path):
+    source = tmp_path / "dump"
+    source.write_bytes(capture.read_bytes())
+    with source.open("rb") as file:
+        command = [sys.executable, "-m", "cli", "flows", "-", "--output", source]
+        assert b"would replace" in subprocess.run(command, stdin=file, capture_output=True).stderr
+    assert source.read_bytes() == capture.read_bytes()
 
 
 def test_inspect_counts_a_captures_packets(redoubt, traffic, capture):
