@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test check install lock
+.PHONY: demo test check wheel install lock
 
 demo: install
 	$(BIN)/redoubt demo
@@ -14,6 +14,9 @@ check: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+wheel: install
+	.ci/wheel
 
 install: .venv/.installed
 
