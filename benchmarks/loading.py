@@ -4,8 +4,8 @@ python -m benchmarks.loading write FOLDER [--rows 2830743]
 python -m benchmarks.loading load FOLDER [--only redoubt]
 python -m benchmarks.loading predict FOLDER --run RUN [--times 10]
 
-The rows are simulated flows in CICIDS-2017's 79 columns. Each measurement is a process of its own; its seconds
-leave out the imports, and its peak memory does not.
+The rows are simulated flows in CICIDS-2017's 79 columns. Each measurement is a process of its own. Its
+seconds leave out the imports, and its peak memory does not.
 """
 
 import argparse

@@ -72,6 +72,7 @@ def describe_flows(path: Path, label: str | None) -> dict[str, Any]:
         feature for feature in shared_features(files, others=not schema.features) if not feature.leaks
     ]
     rows = read_all(files, features)
+    features = [feature for feature in features if rows.features[feature.name].notna().any()]  # as `fit` does
     usable = ~splits.unusable(rows.features, features, schema.clock)
     labels = np.zeros(len(usable), np.int64) if rows.labels is None else pd.factorize(rows.labels)[0]
     prints = splits.fingerprints(rows.features, features)[usable]

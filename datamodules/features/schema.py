@@ -1,6 +1,7 @@
 """The one description of a feature, which readers, the projection, attacks and generators all use."""
 
 import re
+import unicodedata
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -77,6 +78,7 @@ class Schema:
 
     def spelled(self, label: str) -> str:
         """A label in its one spelling."""
+        label = " ".join(unicodedata.normalize("NFC", label).split())
         # pandas writes whole numbers with a decimal mark if their column has a gap.
         for pattern, replacement in ({r"^(\d+)[.,]0$": r"\1"} | self.spellings).items():
             label = re.sub(pattern, replacement, label)

@@ -17,7 +17,7 @@ from datamodules.threads import in_threads, slices
 
 _SKEWED = 1.0  # sample skewness above which a feature is logged
 _SAMPLE = 16_384  # rows on which relations are checked
-_CHUNK = 1024  # rows whose float64 copies stay in the processor's cache
+_CHUNK = 512  # rows whose float64 copies stay in the processor's cache
 
 Places = NDArray[np.intp]
 
@@ -122,15 +122,24 @@ class FeatureSpace(nn.Module):
 
         A value that is missing and follows from no other stays NaN.
         """
+        from datamodules.features import kernels
+
         chosen = np.arange(len(rows)) if chosen is None else chosen
-        matrix = rows[self.names].to_numpy()
-        encoded = torch.zeros(len(chosen), self.width, dtype=torch.float32)
-        for chunk in slices(len(chosen), _CHUNK):
-            raw = torch.from_numpy(matrix[chosen[chunk]].astype(np.float64)).to(self.mean.device)
-            odd = ~raw.sum(1).isfinite() | self._timeless(raw)
-            if odd.any():
-                raw[odd] = self.complete(raw[odd])
-            encoded[chunk, : len(self.names)] = self.scale(raw)
+        matrix = kernels.by_rows(rows[self.names].to_numpy())
+        scaler = torch.stack([self.lowest, self.logged, self.mean, self.gain]).cpu().numpy()
+        clock = -1 if self.clock is None else self.names.index(self.clock)
+        scaled = np.zeros((len(chosen), self.width), np.float32)
+
+        def incomplete(chunk: slice) -> Places:
+            picked = kernels.by_rows(matrix.take(chosen[chunk], 0))
+            kernels.scale(picked, scaler, scaled[chunk])
+            return np.flatnonzero(kernels.incomplete(picked, clock)) + chunk.start
+
+        encoded = torch.from_numpy(scaled)
+        odd = np.concatenate([chosen[:0], *in_threads(incomplete, slices(len(chosen), _CHUNK))])
+        for chunk in slices(len(odd), _SAMPLE):
+            raw = torch.from_numpy(matrix[chosen[odd[chunk]]]).to(self.mean)
+            encoded[odd[chunk], : len(self.names)] = self.scale(self.complete(raw)).float().cpu()
         first = len(self.names)
         for name, values in self.categories.items():
             codes = torch.from_numpy(pd.Index(values).get_indexer(pd.Index(rows[name].iloc[chosen])))
@@ -220,20 +229,14 @@ def _scaler(
     matrix: NDArray[np.floating], chosen: Places, lowest: NDArray[np.float64], sample: NDArray[np.float64]
 ) -> Scaler:
     """The statistics of the chosen rows, in one pass over them."""
-    floor = np.where(np.isfinite(lowest), lowest, 0)
+    from datamodules.features import kernels
 
-    def logarithm(raw: NDArray[np.float64]) -> NDArray[np.float64]:
-        return np.log1p(np.abs(raw - floor))
-
+    matrix, floor = kernels.by_rows(matrix), np.where(np.isfinite(lowest), lowest, sample.min(0))
     # Powers of the distance from a sample's mean keep their precision, where powers of the values would not.
-    centres = np.stack([sample.mean(0), logarithm(sample).mean(0)])
+    centres = np.stack([sample.mean(0), np.log1p(sample - floor).mean(0)])
 
     def sums(chunk: slice) -> NDArray[np.float64]:
-        raw = np.maximum(matrix[chosen[chunk]], lowest, dtype=np.float64)
-        plain, logs = raw - centres[0], logarithm(raw) - centres[1]
-        squares = plain * plain
-        powers = plain.sum(0), logs.sum(0), squares.sum(0), np.einsum("ij,ij->j", logs, logs)
-        return np.stack([raw.min(0), raw.max(0), *powers, np.einsum("ij,ij->j", squares, plain)])
+        return np.asarray(kernels.moments(kernels.by_rows(matrix.take(chosen[chunk], 0)), lowest, centres))
 
     found = np.stack(list(in_threads(sums, slices(len(chosen), _CHUNK))))
     low, high, moments = found[:, 0].min(0), found[:, 1].max(0), found[:, 2:].sum(0) / len(chosen)

@@ -1,7 +1,7 @@
 """Flow tables as named features, whichever meter wrote them."""
 
 import re
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,7 +19,6 @@ from datamodules.features.unsw import UNSW_NB15
 from datamodules.packets.formats import is_capture
 from datamodules.tables import CsvTable, Table, open_tables
 from datamodules.tables.base import Batch
-from datamodules.threads import in_threads
 
 UNKNOWN = Schema("other")
 SCHEMAS = {schema.name: schema for schema in (CICFLOWMETER, UNSW_NB15, UNKNOWN)}
@@ -83,7 +82,8 @@ class FlowFile:
                 self.known.setdefault(described[key].name, index)
             # Without a schema, the protocol is a feature like any other.
             if _IDENTIFIER.fullmatch(key) and (key != "protocol" or self.schema is not UNKNOWN):
-                self.identifiers[column or "index"] = index
+                if column or index == 0:  # pandas gives its index no name
+                    self.identifiers[column or "index"] = index
             elif key not in described:
                 self.others[column] = index
         self._other_keys = {column_key(name): index for name, index in self.others.items()}
@@ -105,20 +105,22 @@ class FlowFile:
         self.empty_rows = 0
         for batch in self.table.batches(numbers, texts):
             batch = self._without_empty_rows(batch)
-            values = np.full((len(numeric), len(next(iter(batch.values())))), np.nan, np.float32)
+            values = np.empty((len(numeric), len(next(iter(batch.values())))), np.float32)
             for line, feature in zip(values, numeric, strict=True):
                 if feature.name in places:
                     column = batch[places[feature.name]]
                     column = column if feature.blank is None else column.fill_null(feature.blank)
                     with np.errstate(over="ignore"):
                         line[:] = column.to_numpy(zero_copy_only=False)
+                else:
+                    line[:] = np.nan
             words = {f.name: batch[places[f.name]].to_pandas() for f in features if f.categorical}
             names = pd.DataFrame({name: batch[index].to_pandas() for name, index in named.items()})
             yield FlowRows(_frame(values.T, numeric, words), self._labels(batch), names)
 
     def notes(self) -> list[str]:
         """What the last `read` passed over."""
-        empty = [f"Passed over {self.empty_rows:,} empty rows in {self.name}."]
+        empty = [f"Empty rows passed over in {self.name}: {self.empty_rows:,}."]
         return self.table.notes() + empty * bool(self.empty_rows)
 
     def _without_empty_rows(self, batch: Batch) -> Batch:
@@ -230,27 +232,26 @@ def read_all(files: Sequence[FlowFile], features: Sequence[Feature]) -> FlowRows
 
 def joined(batches: Iterable[FlowRows], features: Sequence[Feature], name: str) -> FlowRows:
     """Batches as one table, whose numbers lie in one array, row after row."""
-    parts = deque(part for part in batches if len(part.features))
-    if not parts:
-        raise InputError(f"{name} has a header but no rows.")
     numeric = [feature for feature in features if not feature.categorical]
-    words = {
-        f.name: pd.concat([part.features[f.name] for part in parts], ignore_index=True)
-        for f in features
-        if f.categorical
-    }
-    labels = [part.labels for part in parts if part.labels is not None]
-    all_labels = pd.concat(labels, ignore_index=True) if len(labels) == len(parts) else None
-    ends = np.cumsum([len(part.features) for part in parts])
-    values = np.empty((ends[-1], len(numeric)), np.float32)
-
-    def place(piece: tuple[int, FlowRows]) -> None:
-        end, part = piece
-        values[end - len(part.features) : end] = part.features.iloc[:, : len(numeric)].to_numpy()
-
-    # Each batch is let go as it is copied, so that the rows are held once.
-    deque(in_threads(place, ((end, parts.popleft()) for end in ends)), maxlen=0)
-    return FlowRows(_frame(values, numeric, words), all_labels)
+    texts: dict[str, list[pd.Series[str]]] = {feature.name: [] for feature in features if feature.categorical}
+    labels, values, count = [], np.empty((0, len(numeric)), np.float32), 0
+    for part in batches:
+        start, count = count, count + len(part.features)
+        if count > len(values):
+            # The system lengthens the array where it lies, so the rows are held only once.
+            values.resize((count + count // 16, len(numeric)), refcheck=False)
+        values[start:count] = part.features.iloc[:, : len(numeric)].to_numpy()
+        labels.append(part.labels)
+        for column, pieces in texts.items():
+            pieces.append(part.features[column].copy())
+    if not count:
+        raise InputError(f"{name} has a header but no rows.")
+    words = {column: pd.concat(pieces, ignore_index=True) for column, pieces in texts.items()}
+    given = [piece for piece in labels if piece is not None]
+    return FlowRows(
+        _frame(values[:count], numeric, words),
+        pd.concat(given, ignore_index=True) if len(given) == len(labels) else None,
+    )
 
 
 def _frame(
@@ -273,11 +274,7 @@ def _refuse_repeats(table: Table, schema: Schema) -> None:
 
 
 def _name_headerless(table: Table) -> None:
-    for schema in SCHEMAS.values():
-        starts_with_address = re.fullmatch(r"\d+(\.\d+){3}", table.columns[0] if table.columns else "")
-        if (
-            isinstance(table, CsvTable)
-            and starts_with_address
-            and len(table.columns) == len(schema.headerless)
-        ):
-            table.name_columns(schema.headerless)
+    if isinstance(table, CsvTable) and re.fullmatch(r"\d+(\.\d+){3}", table.columns[0]):
+        for names in (schema.headerless for schema in SCHEMAS.values() if schema.headerless):
+            if len(table.columns) >= len(names) and not any(table.columns[len(names) :]):
+                table.name_columns(names)

@@ -28,6 +28,7 @@ from datamodules.flows.files import (
     unshared_features,
 )
 from datamodules.flows.meters import as_trained, in_one_unit
+from datamodules.tables.cells import NotANumberError
 
 _MOST_CATEGORIES = 256
 _EVALUATION_BATCH = 4096
@@ -189,7 +190,12 @@ class FlowData(DataSource):
             batches = in_one_unit(files, features)
         else:
             batches = (rows for file in files for rows in as_trained(file, self.space, self.notes))
-        rows = joined(batches, features, files[0].name)
+        try:
+            rows = joined(batches, features, files[0].name)
+        except NotANumberError as error:
+            if self._digest is not None or error.column not in files[0].others:
+                raise
+            raise InputError(f"{error} If the column holds codes, list it in --data.categories.") from error
         self.notes += [note for file in files for note in file.notes()]
         return files[0].schema, features, rows
 

@@ -1,28 +1,32 @@
 """Find unusable rows and copies, and split the rest so that no feature row is on two sides."""
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
 from datamodules.features.schema import Feature
-from datamodules.threads import in_threads, slices
+from datamodules.threads import in_threads
 
 TRAIN, VAL, TEST, SURROGATE = range(4)
 Fingerprints = NDArray[np.uint64]
 
-_CHUNK = 1024  # rows whose working copies stay in the processor's cache
+_CHUNK = 65_536  # rows for one thread at a time
 
 
 def unusable(rows: pd.DataFrame, features: Sequence[Feature], clock: str | None) -> NDArray[np.bool_]:
     """Rows with an infinite or missing value. Some copies write -1 for the rates of a flow of no duration."""
+    from datamodules.features import kernels
+
     names = [feature.name for feature in features if not feature.categorical]
-    values, bad = rows[names].to_numpy(np.float32), np.empty(len(rows), bool)
-    for chunk in slices(len(rows), _CHUNK):
-        bad[chunk] = ~np.isfinite(values[chunk]).all(1)
-    return bad | (values[:, names.index(clock)] <= 0) if clock in names else bad
+    matrix, place = (
+        kernels.by_rows(rows[names].to_numpy(np.float32)),
+        names.index(clock) if clock in names else -1,
+    )
+    return _by_chunks(lambda part: kernels.incomplete(part, place), matrix)
 
 
 def fingerprints(rows: pd.DataFrame, features: Sequence[Feature], coarse: bool = False) -> Fingerprints:
@@ -30,23 +34,13 @@ def fingerprints(rows: pd.DataFrame, features: Sequence[Feature], coarse: bool =
 
     A coarse hash is shared by rows that differ only in their last digits, which scaling would round away.
     """
+    from datamodules.features import kernels
+
     numeric = [feature for feature in features if not feature.categorical]
-    matrix = rows[[feature.name for feature in numeric]].to_numpy(np.float32)
+    matrix = kernels.by_rows(rows[[feature.name for feature in numeric]].to_numpy(np.float32))
     lowest = np.array([feature.lowest for feature in numeric], np.float32)
     salts = np.array([_salt(feature) for feature in numeric], np.uint64)
-
-    def hashed(chunk: slice) -> Fingerprints:
-        # Adding zero turns -0.0 into 0.0. Adding 1 to the size rounds as the logarithm of 1 + x does.
-        values = np.maximum(matrix[chunk], lowest)
-        values += np.float32(0)
-        bits = values.view(np.uint32)
-        if coarse:
-            values += np.copysign(np.float32(1), values)
-            bits += np.uint32(128)
-            bits >>= np.uint32(8)
-        return np.asarray(mixed(bits | salts).sum(1))
-
-    total = np.concatenate([np.empty(0, np.uint64), *in_threads(hashed, slices(len(rows), _CHUNK))])
+    total = _by_chunks(lambda part: kernels.hashes(part, lowest, salts, coarse), matrix)
     for feature in features:
         if feature.categorical:
             codes, words = pd.factorize(rows[feature.name])
@@ -63,18 +57,18 @@ def _salt(feature: Feature) -> int:
 def encoded_hashes(rows: NDArray[np.float32]) -> Fingerprints:
     """A hash of each model row's bytes."""
     odd = mixed(np.arange(1, rows.shape[1] + 1, dtype=np.uint64)) | np.uint64(1)
-    parts = in_threads(lambda chunk: rows[chunk].view(np.uint32) @ odd, slices(len(rows), _CHUNK))
-    return np.concatenate([np.empty(0, np.uint64), *parts])
+    return _by_chunks(lambda part: np.einsum("ij,j->i", part.view(np.uint32), odd), rows)
+
+
+def _by_chunks(work: Callable[[NDArray[Any]], NDArray[Any]], rows: NDArray[Any]) -> NDArray[Any]:
+    return np.concatenate(list(in_threads(work, np.array_split(rows, 1 + len(rows) // _CHUNK))))
 
 
 def mixed(values: Fingerprints) -> Fingerprints:
-    """The SplitMix64 finaliser: every input bit moves every output bit."""
-    result, shifted = values >> np.uint64(30), np.empty_like(values)
-    result ^= values
-    for factor, shift in ((0xBF58476D1CE4E5B9, 27), (0x94D049BB133111EB, 31)):
-        result *= np.uint64(factor)
-        result ^= np.right_shift(result, np.uint64(shift), out=shifted)
-    return result
+    """Hashes in which every bit of the values has moved every bit."""
+    from datamodules.features import kernels
+
+    return np.asarray(kernels.mix(values))
 
 
 def among(hashes: Fingerprints, others: Fingerprints) -> NDArray[np.bool_]:

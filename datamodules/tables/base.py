@@ -17,11 +17,9 @@ class Table(ABC):
     """One table. Columns are addressed by their place in `columns`, since names can repeat.
 
     Attributes:
-        mark: The decimal mark of numbers that are written as text, where the first rows show it.
         repeated_headers: How many copies of the header the last `batches` passed over.
     """
 
-    mark: str | None = None
     repeated_headers = 0
 
     def __init__(self, name: str, columns: Sequence[str]) -> None:
@@ -38,8 +36,10 @@ class Table(ABC):
         lead = dict.fromkeys(columns, 0)
         for batch in self.batches([], columns) if columns else ():
             for column, cells in batch.items():
-                numbers, words = as_numbers(cells, self.mark or ".")
-                lead[column] += len(numbers) - numbers.null_count - words.true_count
+                numbers, words = as_numbers(cells, ".")
+                filled = len(numbers) - numbers.null_count + words.true_count
+                # Which mark is right is for `batches` to settle.
+                lead[column] += filled - 2 * as_numbers(cells.filter(words), ",")[1].true_count
         return lead
 
     def holds_numbers(self, column: int) -> bool:
@@ -49,4 +49,4 @@ class Table(ABC):
     def notes(self) -> list[str]:
         """What the last `batches` passed over."""
         count = self.repeated_headers
-        return [f"Passed over {count:,} repeats of the header in {self.name}."] if count else []
+        return [f"Repeats of the header passed over in {self.name}: {count:,}."] if count else []

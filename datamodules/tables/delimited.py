@@ -1,9 +1,10 @@
 """Delimited text, as meters, pandas and spreadsheets write it.
 
-A file is cut into blocks of whole rows, which pyarrow parses side by side. A block that it cannot take as it
-stands is read again row by row, which either makes sense of it or names the line at fault.
+A file is cut into blocks of whole rows, which are scanned side by side. A block that is not plain is read
+again row by row, which either makes sense of it or names the line at fault.
 """
 
+import codecs
 import csv
 import io
 from collections import Counter
@@ -13,13 +14,13 @@ from functools import partial
 from itertools import chain, islice
 from typing import IO, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.csv
 
 from datamodules.errors import InputError
 from datamodules.tables.base import Batch, Table
-from datamodules.tables.cells import MISSING, as_numbers, decimal_mark, not_a_number
+from datamodules.tables.cells import as_numbers, decimal_mark, not_a_number
 from datamodules.tables.streams import naming_damage
 from datamodules.threads import in_threads
 
@@ -48,7 +49,7 @@ class CsvTable(Table):
         self.name, self._open = name, opener
         with naming_damage(name), opener() as stream:
             start = stream.read(LONGEST_LINE)
-        if b"\0" in start[:4096]:
+        if start[:256].count(0) > 3:
             raise InputError(
                 f"{name} is not a table in UTF-8 text. From a spreadsheet, save it as CSV UTF-8."
             )
@@ -66,11 +67,12 @@ class CsvTable(Table):
         self._header_offset = sum(map(len, lines[: header.line]))
         header_lines = 1 + sum(cell.count("\n") for cell in header.cells)
         self._body_offset = sum(map(len, lines[: header.line + header_lines]))
-        self.mark = decimal_mark(chain.from_iterable(row.cells for row in body))
+        self._mark = decimal_mark(chain.from_iterable(row.cells for row in body))
 
     def name_columns(self, names: Sequence[str]) -> None:
         """Give names to a file that has no header, so that its first line is a row."""
-        self.columns, self._header, self._body_offset = list(names), list(names), self._header_offset
+        self.columns = [*names, *[""] * (len(self.columns) - len(names))]
+        self._header, self._body_offset = list(self.columns), self._header_offset
 
     def batches(self, numbers: Sequence[int], texts: Sequence[int]) -> Iterator[Batch]:
         self.repeated_headers = 0
@@ -80,7 +82,7 @@ class CsvTable(Table):
                 yield batch
 
     def notes(self) -> list[str]:
-        title = [f"Passed over {self._title_rows} lines above the header of {self.name}."]
+        title = [f"Lines passed over above the header of {self.name}: {self._title_rows}."]
         return title * bool(self._title_rows) + super().notes()
 
     def _blocks(self) -> Iterator[_Block]:
@@ -100,56 +102,63 @@ class CsvTable(Table):
 
     def _parsed(self, numbers: Sequence[int], texts: Sequence[int], block: _Block) -> tuple[Batch, int]:
         """A block's columns, and how many repeats of the header it held."""
-        with suppress(pa.ArrowInvalid):
-            batch = self._at_once(numbers, texts, block.data)
-            if not (texts and all(pc.equal(batch[i], self._header[i]).true_count for i in texts)):
-                return batch, 0
-        return self._row_by_row(numbers, texts, block)
+        batch = self._at_once(numbers, texts, block.data.removeprefix(codecs.BOM_UTF8))
+        if batch is None or (texts and all(pc.equal(batch[i], self._header[i]).true_count for i in texts)):
+            return self._row_by_row(numbers, texts, block)
+        return batch, 0
 
-    def _at_once(self, numbers: Sequence[int], texts: Sequence[int], data: bytes) -> Batch:
-        types = {str(i): pa.float64() for i in numbers} | {str(i): pa.binary() for i in texts}
-        names = [str(i) for i in range(len(self.columns))]
-        table = pyarrow.csv.read_csv(
-            pa.BufferReader(data),
-            pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=len(data) + 1),
-            pyarrow.csv.ParseOptions(delimiter=self._delimiter, newlines_in_values=b'"' in data),
-            pyarrow.csv.ConvertOptions(
-                column_types=types,
-                include_columns=list(types),
-                null_values=[" ", *MISSING],
-                decimal_point=self.mark or ".",
-            ),
-        )
-        columns = {
-            int(name): column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
-            for name, column in zip(types, table.columns, strict=True)
-        }
-        return columns | {i: _decoded(columns[i]) for i in texts}
+    def _at_once(self, numbers: Sequence[int], texts: Sequence[int], data: bytes) -> Batch | None:
+        from datamodules.tables.scanner import scan  # numba takes a moment to load
+
+        found = scan(data, self._delimiter, self._mark or ".", len(self.columns), numbers, texts)
+        if found is None:
+            return None
+        if len(found.others):
+            others, words = as_numbers(_decoded(found.others), self._mark)
+            if words.true_count:
+                return None
+            found.numbers[found.places] = others.to_numpy(zero_copy_only=False)
+        gaps = np.isnan(found.numbers).any(1)
+        columns = [
+            pa.array(line, from_pandas=bool(gap)) for line, gap in zip(found.numbers, gaps, strict=True)
+        ]
+        return dict(zip([*numbers, *texts], [*columns, *map(_decoded, found.texts)], strict=True))
 
     def _row_by_row(self, numbers: Sequence[int], texts: Sequence[int], block: _Block) -> tuple[Batch, int]:
-        width, rows, repeats = len(self.columns), [], 0
+        rows = list(self._whole_rows(block))
         header = [cell.casefold() for cell in self._header]
-        for line, cells in _rows(block.data, self._delimiter):
-            if cells[-1].strip().casefold() in (header[-1], "") and header == [
-                cell.strip().casefold() for cell in cells[:width]
-            ]:
-                repeats += 1
-            elif len(cells) == width or not "".join(cells[width:] if len(cells) > width else cells).strip():
-                rows.append(_Row(line, (cells + [""] * (width - len(cells)))[:width]))
-            else:
-                raise InputError(
-                    f"{self._place(block.offset, line)}: the row has {len(cells)} cells, and the header "
-                    f"{width}. Mend or remove that line."
-                )
-        columns = list(zip(*(row.cells for row in rows), strict=True)) or [()] * width
+        repeats = {
+            line
+            for line, cells in rows
+            if all(cell.strip().casefold() == name for cell, name in zip(cells, header, strict=True))
+        }
+        rows = [row for row in rows if row.line not in repeats]
+        columns = list(zip(*(row.cells for row in rows), strict=True)) or [()] * len(header)
         batch = {i: pc.utf8_trim_whitespace(pa.array(columns[i], pa.string())) for i in texts}
-        mark = self.mark or decimal_mark(chain.from_iterable(columns[i] for i in numbers))
+        mark = self._mark or decimal_mark(chain.from_iterable(columns[i] for i in numbers))
         for i in numbers:
             batch[i], words = as_numbers(pa.array(columns[i], pa.string()), mark)
             if words.true_count:
                 line, cells = rows[words.index(True).as_py()]
-                raise InputError(not_a_number(self._place(block.offset, line), self.columns[i], cells[i]))
-        return batch, repeats
+                raise not_a_number(self._place(block.offset, line), self.columns[i], cells[i])
+        return batch, len(repeats)
+
+    def _whole_rows(self, block: _Block) -> Iterator[_Row]:
+        """Rows as wide as the header. Only empty cells are ever added or taken away."""
+        width = len(self.columns)
+        try:
+            for line, cells in _rows(block.data, self._delimiter, strict=True):
+                if len(cells) != width and "".join(cells[width:] or cells).strip():
+                    raise InputError(
+                        f"{self._place(block.offset, line)}: the row has {len(cells)} cells, and the header "
+                        f"{width}. Mend or remove that line."
+                    )
+                yield _Row(line, (cells + [""] * (width - len(cells)))[:width])
+        except csv.Error as error:
+            raise InputError(
+                f"{self._place(block.offset, error.args[0])}: a quotation mark is never closed, or a cell is "
+                "too long. Mend or remove that line."
+            ) from error
 
     def _place(self, offset: int, later: int = 0) -> str:
         """Name a line. Lines are counted only now, which spares every sound file the work."""
@@ -166,20 +175,23 @@ class CsvTable(Table):
         )
 
 
-def _rows(data: bytes, delimiter: str) -> Iterator[_Row]:
-    """The rows that are not blank lines."""
+def _rows(data: bytes, delimiter: str, strict: bool = False) -> Iterator[_Row]:
+    """The rows that are not blank lines. A `csv.Error` holds the line at fault."""
     # Joining files leaves their byte-order marks in the middle.
     text = data.decode(errors="replace").replace("\ufeff", "")
-    reader, line = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter), 0
-    for cells in reader:
-        if len(cells) > 1 or "".join(cells).strip():
-            yield _Row(line, cells)
-        line = reader.line_num
+    reader, line = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, strict=strict), 0
+    try:
+        for cells in reader:
+            if len(cells) > 1 or "".join(cells).strip():
+                yield _Row(line, cells)
+            line = reader.line_num
+    except csv.Error as error:
+        raise csv.Error(line) from error
 
 
 def _delimited(lines: list[bytes]) -> tuple[str, list[_Row]]:
-    """The delimiter that gives the most rows one width, and the first rows that hold anything."""
-    start, samples = b"".join(lines), {}
+    """The delimiter that gives the largest share of rows one width, and the first rows that hold anything."""
+    start, samples = b"".join(lines[: 4 * _SAMPLE_ROWS]), {}
     for delimiter in _DELIMITERS:
         with suppress(csv.Error):
             filled = (row for row in _rows(start, delimiter) if "".join(row.cells).strip())
@@ -187,9 +199,11 @@ def _delimited(lines: list[bytes]) -> tuple[str, list[_Row]]:
     if not samples:
         raise csv.Error("a cell is too long, or a quotation mark is never closed.")
 
-    def evenness(delimiter: str) -> tuple[int, int]:
+    def evenness(delimiter: str) -> tuple[float, int]:
         widths = Counter(len(row.cells) for row in samples[delimiter] if len(row.cells) > 1)
-        return max(((count, width) for width, count in widths.items()), default=(0, 0))
+        return max(
+            ((count / len(samples[delimiter]), width) for width, count in widths.items()), default=(0, 0)
+        )
 
     best = max(samples, key=evenness)
     return best, samples[best]

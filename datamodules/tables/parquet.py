@@ -7,7 +7,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet
 
-from datamodules.errors import InputError
 from datamodules.tables.base import Batch, Table
 from datamodules.tables.cells import as_numbers, not_a_number
 from datamodules.tables.streams import check_expansion, naming_damage
@@ -45,9 +44,7 @@ class ParquetTable(Table):
         numbers, words = as_numbers(cells.cast(pa.string()), None)
         if words.true_count:
             row = words.index(True).as_py()
-            raise InputError(
-                not_a_number(f"{self.name}, row {done + row + 1:,}", self.columns[column], str(cells[row]))
-            )
+            raise not_a_number(f"{self.name}, row {done + row + 1:,}", self.columns[column], str(cells[row]))
         return numbers
 
 
