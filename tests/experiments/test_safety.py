@@ -252,3 +252,12 @@ def test_no_text_becomes_a_formula_whichever_separator_a_spreadsheet_expects(tex
 def test_plain_text_and_numbers_are_written_as_they_are(tmp_path):
     write_csv(tmp_path / "a.csv", pd.DataFrame({"a": ["-", "-1.5", "a-b", "=1+1", "x;@y"], "n": -2}))
     assert (tmp_path / "a.csv").read_text() == "a,n\n-,-2\n-1.5,-2\na-b,-2\n'=1+1,-2\nx;'@y,-2\n"
+
+
+def test_a_run_folder_of_format_1_gives_the_verdicts_that_it_gave_then(redoubt, tmp_path):
+    """The folder was trained on simulated flows. Never write it again: users have folders like it."""
+    stored = shutil.copytree(Path(__file__).with_name("format_1"), tmp_path / "stored")
+    data = ("--run", stored / "run", "--data.path", stored / "flows.csv")
+    redoubt("predict", *data, "--output", tmp_path / "out.csv")
+    pd.testing.assert_frame_equal(pd.read_csv(tmp_path / "out.csv"), pd.read_csv(stored / "verdicts.csv"), atol=1e-5)
+    assert "val/score" in redoubt("validate", *data)
