@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 from datamodules.errors import InputError
 
 # A spreadsheet may start a cell at a semicolon, tab or line break too, whatever the quotes say.
-_FORMULA = r"(^|[;\t\r\n])([\s\"]*[=+\-@])"
+_FORMULA = r"(^|[;\t\r\n])([ \"]*[=+\-@])"
 _STANDARD_STREAM = re.compile(r"/dev/std(out|err)|/(dev|proc/self)/fd/\d+")
 _HARMLESS = r"[+-]?[\d.]*(e[+-]?\d+)?"
 

@@ -17,7 +17,7 @@ from datamodules.threads import in_threads, slices
 
 _SKEWED = 1.0  # sample skewness above which a feature is logged
 _SAMPLE = 16_384  # rows on which relations are checked
-_CHUNK = 512  # rows whose float64 copies stay in the processor's cache
+_CHUNK = 1024  # rows whose float64 copies stay in the processor's cache
 
 Places = NDArray[np.intp]
 
@@ -207,6 +207,8 @@ class FeatureSpace(nn.Module):
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Self:
         numeric = [Feature(**feature) for feature in state["numeric"]]
+        if any(values.shape != (len(numeric),) for values in state["scaler"].values()):
+            raise ValueError("the scaler does not fit the features")
         return cls(state["family"], numeric, state["categories"], Scaler(**state["scaler"]), state["clock"])
 
     def _timeless(self, raw: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ from datamodules.errors import InputError
 from datamodules.features.schema import Feature, Schema, column_key
 from datamodules.features.space import FeatureSpace, Places, with_observed_floors
 from datamodules.flows import splits
-from datamodules.flows.classes import Classes
+from datamodules.flows.classes import BENIGN, Classes
 from datamodules.flows.files import (
     FlowFile,
     FlowRows,
@@ -321,6 +321,8 @@ class FlowData(DataSource):
         return {"space": self.space.state(), "classes": self.classes, "digest": self._digest, "seen": seen}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["classes"][0] != BENIGN or not all(isinstance(name, str) for name in state["classes"]):
+            raise ValueError(f"the classes must be names, {BENIGN} first")
         if state["digest"] != self._digest:
             self.parts, self.unseen, self.notes = {}, {}, []
         self.space, self.classes = FeatureSpace.from_state(state["space"]), state["classes"]

@@ -11,6 +11,7 @@ from datamodules import CICIDS2017, CVD, UNSWNB15, Flows
 from datamodules.errors import InputError
 from datamodules.features.cicflowmeter import CICFLOWMETER
 from datamodules.features.schema import Feature
+from datamodules.features.space import FeatureSpace
 from datamodules.flows import splits
 
 TIMES = [feature.title for feature in CICFLOWMETER.features if feature.unit == "us"]
@@ -191,21 +192,26 @@ def test_a_users_column_of_mostly_numbers_is_a_category_only_if_they_say_so(tmp_
     assert categories["status"][:2] == ["200", "404"]
 
 
-def test_the_scaler_agrees_with_scipy(clean, flow_table):
-    from scipy.stats import skew
-
-    space = type(clean.space).fit(
-        "other",
-        [Feature("a"), Feature("b"), Feature("c")],
-        rows := pd.DataFrame(
-            np.random.default_rng(0).exponential(1, (40_000, 3)) ** [1, 0.3, 0] * [1e9, 1, 1] + [0, 1e6, 0],
-            columns=list("abc"),
-        ),
-    )
-    assert space.logged.tolist() == [skew(rows.a) > 1, skew(rows.b) > 1, False] == [True, False, False]
+def test_the_scaler_agrees_with_pandas():
+    values = np.random.default_rng(0).exponential(1, (40_000, 3)) ** [1, 0.3, 0] * [1e9, 1, 1] + [0, 1e6, 0]
+    rows = pd.DataFrame(values, columns=list("abc"))
+    space = FeatureSpace.fit("other", [Feature(name) for name in rows], rows)
+    assert space.logged.tolist() == (rows.skew() > 1).tolist() == [True, False, False]
     scaled = rows.assign(a=np.log1p(rows.a))
     np.testing.assert_allclose(space.mean, scaled.mean(), rtol=1e-12)
     np.testing.assert_allclose(space.deviation, scaled.std(ddof=0), rtol=1e-9)
+
+
+def test_compiled_scaling_agrees_with_the_differentiable_one(clean, flow_table):
+    rows = flow_table.rename(columns={f.title: f.name for f in CICFLOWMETER.features})[clean.space.names]
+    rows = rows.assign(fwd_headers=-rows.fwd_headers)
+    expected = clean.space.scale(torch.tensor(rows.to_numpy(float))).float()
+    torch.testing.assert_close(clean.space.encode(rows), expected)
+
+
+def test_many_blocks_give_the_same_split_as_one(clean, flow_table, tmp_path, monkeypatch):
+    monkeypatch.setattr("datamodules.tables.delimited.BLOCK_BYTES", 4096)
+    torch.testing.assert_close(loaded(CVD, tmp_path / "a.csv", flow_table).parts, clean.parts, atol=0, rtol=0)
 
 
 def test_the_hash_that_checkpoints_store_never_changes():

@@ -1,0 +1,67 @@
+seed_everything: 0
+threads: null
+model:
+  class_path: Standard
+  init_args:
+    width: 4
+    blocks: 1
+    dropout: 0.3
+    learning_rate: 0.03
+    final_learning_rate: 1.0e-05
+    weight_decay: 0.0001
+    cuda_graphs: true
+data:
+  class_path: SimulatedCloud
+  init_args:
+    batch_size: 16
+    benign: null
+    every_label: false
+    flows: 200
+    label: null
+    movable: null
+    path: null
+    published: false
+    split_seed: 0
+    traffic_seed: 0
+trainer:
+  accelerator: auto
+  strategy: auto
+  devices: 1
+  num_nodes: 1
+  precision: null
+  logger: false
+  callbacks: null
+  fast_dev_run: false
+  max_epochs: 5
+  min_epochs: null
+  max_steps: -1
+  min_steps: null
+  max_time: null
+  limit_train_batches: null
+  limit_val_batches: null
+  limit_test_batches: null
+  limit_predict_batches: null
+  overfit_batches: 0.0
+  val_check_interval: null
+  check_val_every_n_epoch: 1
+  num_sanity_val_steps: 0
+  log_every_n_steps: null
+  enable_checkpointing: null
+  enable_progress_bar: null
+  enable_model_summary: false
+  accumulate_grad_batches: 1
+  gradient_clip_val: null
+  gradient_clip_algorithm: null
+  deterministic: null
+  benchmark: null
+  inference_mode: false
+  use_distributed_sampler: false
+  profiler: null
+  detect_anomaly: false
+  barebones: false
+  plugins: null
+  sync_batchnorm: false
+  reload_dataloaders_every_n_epochs: 0
+  default_root_dir: null
+  enable_autolog_hparams: true
+  model_registry: null
