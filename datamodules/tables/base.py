@@ -42,10 +42,6 @@ class Table(ABC):
                 lead[column] += filled - 2 * as_numbers(cells.filter(words), ",")[1].true_count
         return lead
 
-    def holds_numbers(self, column: int) -> bool:
-        """Whether no more of a column's cells are words than are numbers."""
-        return self.numbers_over_words([column])[column] >= 0
-
     def notes(self) -> list[str]:
         """What the last `batches` passed over."""
         count = self.repeated_headers
