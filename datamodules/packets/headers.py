@@ -71,7 +71,11 @@ def _network_layer(
         return _SHORT, 0, 0, 0, False
     version, fragment, more = data[ip] >> 4, 0, False
     if version == 4:
-        stated, protocol, at = _short(data, ip + 2), np.int64(data[ip + 9]), ip + 4 * np.int64(data[ip] & 15)
+        stated, protocol, at = (
+            _short(data, ip + 2),
+            np.int64(data[ip + 9]),
+            ip + 4 * (_short(data, ip) >> 8 & 15),
+        )
         stop, fragment, more = ip + stated, _short(data, ip + 6) & 0x1FFF, data[ip + 6] & 0x20 > 0
     elif version == 6:
         stated, protocol, at = _short(data, ip + 4), np.int64(data[ip + 6]), ip + 40
@@ -86,11 +90,11 @@ def _network_layer(
     ):
         if at + 8 > end:
             return _SHORT, 0, 0, 0, False
-        length = 8 * (np.int64(data[at + 1]) + 1)
+        length = int(8 * (np.int64(data[at + 1]) + 1))
         if protocol == _FRAGMENT_HEADER:
             length, fragment, more = 8, _short(data, at + 2) >> 3, data[at + 3] & 1 > 0
         elif protocol == _AUTHENTICATION_HEADER:
-            length = 4 * (np.int64(data[at + 1]) + 2)
+            length = int(4 * (np.int64(data[at + 1]) + 2))
         protocol, at = np.int64(data[at]), at + length
     reason = _FRAGMENT if fragment else _GOOD if protocol in (TCP, UDP) else _OTHER_PROTOCOL
     # A sender that leaves segmentation to its network card writes no length.

@@ -7,8 +7,10 @@ import numpy as np
 import onnxruntime
 import pandas as pd
 import pytest
+import torch
 
 from datamodules.flows.files import open_flow_files, read_all
+from lightning_modules.methods.trafficcsat import TrafficCSAT
 from serving.export import to_onnx
 
 
@@ -66,6 +68,18 @@ def test_the_file_names_its_inputs_and_classes_and_nothing_of_this_machine(expor
 def test_the_file_agrees_on_real_flows(exported, standard, real_data):
     rows = read_all(open_flow_files(real_data / "cicids2017")[0], standard.space.features)
     assert len(assert_agrees(onnxruntime.InferenceSession(exported), standard, rows.features)) == 89_883
+
+
+def test_the_threshold_of_trafficcsat_is_inside_the_file(cloud, trainer):
+    torch.manual_seed(0)
+    model = TrafficCSAT(false_alarm_target=0.05, width=16, blocks=1, ramps=16, tries=2)
+    trainer().fit(model, cloud)
+    features = model.eval().space.decode(cloud.parts["test"].features).astype(np.float32)
+    before = model.verdicts(model.probabilities(features))["prediction"]
+    model.detector.threshold += 1
+    session = onnxruntime.InferenceSession(to_onnx(model).SerializeToString())
+    assert (assert_agrees(session, model, features) == "Benign").sum() > (before == "Benign").sum()
+    assert metadata(session)["threshold"] == model.threshold
 
 
 def test_a_table_with_text_columns_is_judged_with_onnxruntime_alone(redoubt, tmp_path):
