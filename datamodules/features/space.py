@@ -133,7 +133,7 @@ class FeatureSpace(nn.Module):
         def incomplete(chunk: slice) -> Places:
             picked = kernels.by_rows(matrix.take(chosen[chunk], 0))
             kernels.scale(picked, scaler, scaled[chunk])
-            return np.flatnonzero(kernels.incomplete(picked, clock)) + chunk.start
+            return np.flatnonzero(kernels.incomplete(picked, clock)) + int(chunk.start)
 
         encoded = torch.from_numpy(scaled)
         odd = np.concatenate([chosen[:0], *in_threads(incomplete, slices(len(chosen), _CHUNK))])

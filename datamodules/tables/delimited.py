@@ -118,10 +118,7 @@ class CsvTable(Table):
             if words.true_count:
                 return None
             found.numbers[found.places] = others.to_numpy(zero_copy_only=False)
-        gaps = np.isnan(found.numbers).any(1)
-        columns = [
-            pa.array(line, from_pandas=bool(gap)) for line, gap in zip(found.numbers, gaps, strict=True)
-        ]
+        columns = [pa.array(line, from_pandas=bool(np.isnan(line).any())) for line in found.numbers]
         return dict(zip([*numbers, *texts], [*columns, *map(_decoded, found.texts)], strict=True))
 
     def _row_by_row(self, numbers: Sequence[int], texts: Sequence[int], block: _Block) -> tuple[Batch, int]:

@@ -87,6 +87,8 @@ def _scan(
 ) -> tuple[int, int]:
     """Fill the three arrays, and count the rows and `others`. The last line feed ends every inner loop."""
     place: Any = np.uint64(0)
+    whole: Any
+    short: Any
     row = count = 0
     while place < len(content):
         if content[place] == _FEED or content[place] == _RETURN:
