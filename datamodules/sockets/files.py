@@ -48,7 +48,7 @@ def read_capture(source: Path | BinaryIO, key: str, notes: list[str]) -> Generat
     """A capture's packets as they come. At its end it adds to `notes`, and returns its count of frames."""
     capture, cut = Capture(source), 0
     for batch in capture:
-        cut += np.count_nonzero(batch.payload_end - batch.payload_start < batch.size)
+        cut += int(np.sum(batch.payload_end - batch.payload_start < batch.size))
         yield observe(batch, key)
     notes += capture.notes
     if cut:
@@ -63,7 +63,7 @@ def read_recording(file: Path) -> Generator[Packets, None, int]:
     )
     count = 0
     try:
-        with pd.read_csv(file, dtype=types, chunksize=2**16) as tables:  # type: ignore[arg-type]
+        with pd.read_csv(file, dtype=types, chunksize=2**16) as tables:
             for table in tables:
                 if table.empty:
                     continue
@@ -117,4 +117,4 @@ def read_labels(file: Path, frames: NDArray[np.int64], count: int) -> NDArray[np
     found = label.set_axis(frame).reindex(frames)
     if found.isna().any():
         raise InputError(f"{file} has no label for frame {found.isna().idxmax()}. Is it for another capture?")
-    return found.to_numpy() == 1
+    return np.asarray(found, bool)

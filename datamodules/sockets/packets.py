@@ -8,8 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from datamodules.packets.capture import SocketPackets
-
-_SYN, _ACK = 0x02, 0x10
+from datamodules.packets.meter import ACK, SYN
 
 
 class Packets(NamedTuple):
@@ -47,8 +46,8 @@ def observe(batch: SocketPackets, key: str) -> Packets:
     """A capture's packets, in conversations by `socket` or by pair of `hosts`."""
     ends = [batch.source, batch.destination]
     upload = batch.destination_port <= batch.source_port  # servers tend to have the lower port
-    handshake = (batch.flags & _SYN > 0) & (key == "socket")
-    opens = handshake & (batch.flags & _ACK == 0)
+    handshake = (batch.flags & SYN > 0) & (key == "socket")
+    opens = handshake & (batch.flags & ACK == 0)
     if key == "socket":
         ends = [
             np.column_stack([address, port >> 8, port & 0xFF, batch.protocol]).astype(np.uint8)
@@ -77,7 +76,7 @@ def as_keys(rows: NDArray[np.uint8]) -> NDArray[np.void]:
     return np.ascontiguousarray(rows).view(f"V{rows.shape[1]}")[:, 0]
 
 
-@numba.njit(cache=True, nogil=True)
+@numba.njit(cache=True, nogil=True)  # type: ignore[untyped-decorator]
 def entropy(payload: NDArray[np.uint8], counts: NDArray[np.int32]) -> float:
     """Shannon entropy in bits a byte. `counts` is scratch space: 256 zeros, before and after."""
     for byte in payload:
@@ -96,7 +95,7 @@ def entropy(payload: NDArray[np.uint8], counts: NDArray[np.int32]) -> float:
     return max(math.log2(len(payload)) - total / len(payload), 0.0) if len(payload) else 0.0
 
 
-@numba.njit(cache=True, nogil=True)
+@numba.njit(cache=True, nogil=True)  # type: ignore[untyped-decorator]
 def _entropies(
     data: NDArray[np.uint8], starts: NDArray[np.int64], ends: NDArray[np.int64]
 ) -> NDArray[np.float32]:

@@ -7,6 +7,7 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
+from datamodules.packets.meter import ACK, FIN, SYN
 from datamodules.packets.writer import frame, pcap
 from datamodules.sockets.files import read_capture
 from datamodules.sockets.windows import Conversations, Windows
@@ -14,7 +15,6 @@ from datamodules.sockets.windows import Conversations, Windows
 Exchange = Iterator[tuple[bool, bytes]]
 """A connection's payloads, each with whether the client sends it."""
 
-_SYN, _FIN, _ACK = 0x02, 0x01, 0x10
 _SERVER = "10.0.0.1"
 
 
@@ -35,14 +35,14 @@ def upload(random: np.random.Generator) -> Exchange:
 def shell(random: np.random.Generator) -> Exchange:
     """Runs encrypted commands."""
     for _ in range(random.integers(20, 40)):
-        yield True, random.bytes(16 * random.integers(2, 6))
-        yield False, random.bytes(16 * random.integers(2, 40))
+        yield True, random.bytes(16 * int(random.integers(2, 6)))
+        yield False, random.bytes(16 * int(random.integers(2, 40)))
 
 
 def probe(random: np.random.Generator) -> Exchange:
     """Sends short junk, and is answered as a sensor is."""
     for _ in range(random.integers(20, 40)):
-        yield True, random.bytes(random.integers(8, 24))
+        yield True, random.bytes(int(random.integers(8, 24)))
         yield False, b"NO %d\n" % random.integers(1000, 9999)
 
 
@@ -51,9 +51,9 @@ INTRUDERS = (upload, shell, probe)
 
 def connection(exchange: Exchange, client: str, port: int) -> Iterator[bytes]:
     """The frames of a TCP connection to the server, from its handshake to its close."""
-    opening = [(True, b"", _SYN), (False, b"", _SYN | _ACK), (True, b"", _ACK)]
-    closing = [(True, b"", _FIN | _ACK), (False, b"", _FIN | _ACK), (True, b"", _ACK)]
-    for from_client, payload, flags in [*opening, *((*sent, _ACK) for sent in exchange), *closing]:
+    opening = [(True, b"", SYN), (False, b"", SYN | ACK), (True, b"", ACK)]
+    closing = [(True, b"", FIN | ACK), (False, b"", FIN | ACK), (True, b"", ACK)]
+    for from_client, payload, flags in [*opening, *((*sent, ACK) for sent in exchange), *closing]:
         (source, source_port), (destination, destination_port) = [(client, port), (_SERVER, 7000)][
             :: 1 if from_client else -1
         ]

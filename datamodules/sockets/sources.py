@@ -114,7 +114,9 @@ class SocketCapture(DataSource):
             windows, trained = self._windows(packets.take(~test)), benign * 3 // 5
             for name, part in (("train", windows[:trained]), ("val", windows[trained:])):
                 self.parts[name] = WindowBatch(part, torch.zeros(len(part), dtype=torch.bool))
-        self.parts["test"] = WindowBatch(self._windows(packets)[test], torch.from_numpy(attack[test]))
+        self.parts["test"] = WindowBatch(
+            self._windows(packets)[torch.from_numpy(test)], torch.from_numpy(attack[test])
+        )
         if not self._fitted:
             features = self.parts["train"].windows[:, -1, :3]
             self._fitted = {

@@ -41,7 +41,7 @@ class Conversations:
             else:
                 known.move_to_end(key)
                 slots.append(slot)
-        return _roll(
+        windows: Windows = _roll(
             self._history,
             self._client_side,
             np.array(slots, np.int64),
@@ -51,9 +51,10 @@ class Conversations:
             packets.size,
             packets.entropy,
         )
+        return windows
 
 
-@numba.njit(cache=True, nogil=True)
+@numba.njit(cache=True, nogil=True)  # type: ignore[untyped-decorator]
 def advance(history: Windows, window: Windows, size: float, entropy: float, upload: bool) -> None:
     """Fill in one packet's window from its conversation's history, and move the history on."""
     lookback = len(history)
@@ -67,7 +68,7 @@ def advance(history: Windows, window: Windows, size: float, entropy: float, uplo
             history[step, column] = window[step + 1, column]
 
 
-@numba.njit(cache=True, nogil=True)
+@numba.njit(cache=True, nogil=True)  # type: ignore[untyped-decorator]
 def _roll(
     history: Windows,
     client_side: NDArray[np.bool_],

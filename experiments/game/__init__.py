@@ -66,6 +66,7 @@ def game(
             remark(f"{run} has finished already, and is left as it is.")
             return
         played: Game
+        judge: Game
         if detector is None or model is None:
             played = judge = NormalGame(weights, simulation)
             notes, static = ["The signals are simulated."], static_threshold(played, _STATIC_FALSE_ALARMS)
@@ -83,7 +84,7 @@ def game(
         results["defenders"] = studies.defenders(judge, threshold, static, constraints)
         if played.continuous:
             results["kkt"] = asdict(kkt(played, threshold, constraints))
-        games = {studies.FULLY_ADAPTIVE: played}
+        games: dict[str, Game] = {studies.FULLY_ADAPTIVE: played}
         if isinstance(played, NormalGame):
             games = studies.attackers(played) | {"integrated": studies.integrated(played, signalling)}
             results["games"] = {name: _equilibrium(one, cap) for name, one in games.items()}

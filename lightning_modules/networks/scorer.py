@@ -38,13 +38,13 @@ class Scorer:
     def __call__(self, windows: Floats) -> Floats:
         windows = np.ascontiguousarray(windows)
         if len(windows) < 2 * _WORTH_A_THREAD or (threads := torch.get_num_threads()) == 1:
-            return _scores(windows, *self._model)
+            return np.asarray(_scores(windows, *self._model))
         parts = np.array_split(windows, min(threads, len(windows) // _WORTH_A_THREAD))
         with ThreadPoolExecutor(len(parts)) as pool:
             return np.concatenate(list(pool.map(lambda part: _scores(part, *self._model), parts)))
 
 
-@numba.njit(cache=True, inline="always")
+@numba.njit(cache=True, inline="always")  # type: ignore[untyped-decorator]
 def _tanh(value: np.float32) -> np.float32:
     """Lambert's continued fraction, within 0.00001. Unlike the library's, it runs on vectors."""
     x = min(max(value, np.float32(-6.297)), np.float32(6.297))
@@ -58,7 +58,7 @@ def _tanh(value: np.float32) -> np.float32:
     return x * above / (below + np.float32(34459425))
 
 
-@numba.njit(cache=True, nogil=True, error_model="numpy", fastmath={"contract", "nnan", "nsz"})
+@numba.njit(cache=True, nogil=True, error_model="numpy", fastmath={"contract", "nnan", "nsz"})  # type: ignore[untyped-decorator]
 def _scores(
     windows: Floats,
     mean: Floats,

@@ -76,7 +76,7 @@ def test_it_catches_an_attack_in_another_real_capture(real_data, redoubt, tmp_pa
         return "--run", tmp_path, "--data.path", f"{stem}.pcap", "--data.labels", f"{stem}_labeled.csv"
 
     redoubt("fit", "--model", "SocketLSTM", *data("send_a_fake_command"))
-    redoubt("test", *data("characterization"))
+    redoubt("test", "--report", "false", *data("characterization"))
     (file,) = tmp_path.glob("tests/*/results.json")
     results = json.loads(file.read_text())
     assert results["auc"] >= 0.99

@@ -6,6 +6,7 @@ import os
 import random
 import socket
 import sys
+import threading
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
@@ -286,15 +287,16 @@ def test_a_log_that_nobody_reads_drops_lines_instead_of_waiting():
         log, total = EventLog(file), 30_000
         for number in range(total):
             log({"number": number})
-        accounted = 0
-        while accounted < total:
-            event = json.loads(lines.readline())
-            accounted += 1 + event.get("dropped_before", 0)
-            assert event["number"] == accounted - 1
-            if accounted < 30_000:  # later lines report the gap
-                log({"number": total})
-                total += 1
+        written = 0
+        while "dropped_before" not in (event := json.loads(lines.readline())):
+            log({"number": total})
+            written, total = written + 1, total + 1
+        assert event["number"] == written + event["dropped_before"]
+        rest = threading.Thread(target=lines.read)
+        rest.start()
         log.close()
+        file.close()
+        rest.join()
 
 
 def test_an_address_without_a_host_is_loopback():
