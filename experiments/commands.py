@@ -69,6 +69,7 @@ class Command(ParsedCommand):
         super().__init__(arguments)
         if data is not None:
             self.datamodule = data
+            self.settings["data"]["init_args"] = data.arguments()["init_args"]
         project = self.options.get("wandb") if self.trainer.is_global_zero else None
         if project and self.run is None:
             raise InputError("--wandb needs a folder to write: give --run DIR.")

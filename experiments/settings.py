@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from jsonargparse import ArgumentParser
 from lightning import Trainer
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
@@ -101,8 +102,7 @@ class ParsedCommand(LightningCLI):
         if self.name in ("fit", "test"):
             add("--wandb", type=str | None, help="Log to this W&B project; offline without an account.")
         if self.name == "test":
-            parser.add_class_arguments(AttackPlan, "attacks")
-            add("--report", type=bool, default=True, help="Write report.html beside the results.")
+            _add_test_options(parser)
         if self.name == "predict":
             add("--output", type=Path, required=True, help="The CSV file to write.")
 
@@ -162,6 +162,18 @@ class ParsedCommand(LightningCLI):
 
     def _run_subcommand(self, subcommand: str) -> None:
         """Lightning would run the command as soon as it is parsed."""
+
+
+def check_test_flags(flags: Sequence[str]) -> None:
+    """Refuse a mistake in the flags that only `test` has, before there is a model to test."""
+    parser = OneLineErrors()
+    _add_test_options(parser)
+    parser.instantiate(parser.parse_args(list(flags)))
+
+
+def _add_test_options(parser: ArgumentParser) -> None:
+    parser.add_class_arguments(AttackPlan, "attacks")
+    parser.add_argument("--report", type=bool, default=True, help="Write report.html beside the results.")
 
 
 def _asks_for_help(flag: str) -> bool:

@@ -18,6 +18,8 @@ def report(*runs: Path, output: Path | None = None) -> None:
         runs: Tested runs, or folders of them, such as a sweep's.
         output: The folder for `report.html`. By default the run's own, or the working folder for several.
     """
+    from experiments.sweep.plan import Plan  # sweeps write reports, so they import this module
+
     for folder in runs:
         if Run(folder).finished and (kind := Run(folder).record()["kind"]) in _STUDIES:
             if len(runs) > 1 or output is not None:
@@ -26,7 +28,16 @@ def report(*runs: Path, output: Path | None = None) -> None:
             return
     if output is None:
         output = runs[0] if len(runs) == 1 else Path()
-    remark(f"Wrote {write_report([found for folder in runs for found in _tested_in(folder)], output)}.")
+    tested, missing = [], []
+    for folder in runs:
+        if (plan := Plan.stored_in(Run(folder))) is None:
+            tested += _tested_in(folder)
+        else:
+            trials = plan.trials(folder)
+            tested += [trial.tested for trial in trials if trial.tested] or [folder]
+            missing += [trial.name for trial in trials if not trial.tested]
+    notes = [f"Left out, as they have not finished: {', '.join(missing)}."] if missing else []
+    remark(f"Wrote {write_report(tested, output, notes)}.")
 
 
 def write_report(tested: Sequence[Path], folder: Path, notes: Sequence[str] = ()) -> Path:
@@ -38,15 +49,8 @@ def write_report(tested: Sequence[Path], folder: Path, notes: Sequence[str] = ()
 
 
 def _tested_in(folder: Path) -> list[Path]:
-    from experiments.sweep.plan import Plan
-
-    run = Run(folder)
-    if run.results.exists():
-        return [folder]
-    if (plan := Plan.stored_in(run)) is not None:
-        found = [tested for trial in plan.trials(folder) if (tested := trial.tested)]
-    else:
-        depths = ("*", "*/*")  # a folder of runs, or a run that has only tests with other settings
-        by_depth = (sorted(folder.glob(f"{depth}/results.json")) for depth in depths)
-        found = [path.parent for path in next(filter(None, by_depth), [])]
-    return found or [folder]
+    """A tested run itself, the runs in a folder of them, or a run's tests with other settings."""
+    for pattern in ("results.json", "*/results.json", "*/*/results.json"):
+        if found := sorted(folder.glob(pattern)):
+            return [path.parent for path in found]
+    return [folder]

@@ -153,6 +153,7 @@ def _add_legend(figure: Figure, axes: Sequence[Axes]) -> None:
     if entries:
         across = max(1, 120 // (max(map(len, entries)) + 8))
         figure.legend(entries.values(), entries, loc="outside lower center", ncols=across)
+        figure.set_figheight(figure.get_figheight() + 0.2 * (len(entries) // across))
 
 
 def _cell(value: Any, percent: bool) -> str:

@@ -48,8 +48,10 @@ def add_budgets(page: Page, groups: Sequence[Group], suffix: str) -> None:
             if limits and max(limits) > 50 * min(limits):
                 panel.set_xscale("symlog", linthresh=min(limits))
                 ticks = sorted({limit for found in seeds.values() for limit in found})
-                panel.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
-            panel.set(title=title, xlabel=unit, ylim=(0, None))
+                ticks = ticks[:: 1 + len(ticks) // 8]
+                panel.set_xticks(ticks, [f"{tick:,g}" for tick in ticks])
+                panel.minorticks_off()
+            panel.set(title=title, xlabel=unit, ylim=(-0.03, 1.03))
         in_percent(axes)
 
 

@@ -16,7 +16,7 @@ from experiments.commands import Command, without_advice
 from experiments.console import remark
 from experiments.files import write_json
 from experiments.runs import Run
-from experiments.settings import ParsedCommand
+from experiments.settings import ParsedCommand, check_test_flags
 from experiments.sweep.plan import Trial, Variant
 from experiments.tracking import Tracker
 
@@ -49,6 +49,7 @@ class Reader:
         self._data: dict[str, bytes] = {}
 
     def prepare(self, variant: Variant) -> Prepared:
+        check_test_flags(variant.flags("test"))
         command = ParsedCommand(["fit", *variant.flags("fit")])
         if (key := json.dumps(command.settings["data"], sort_keys=True)) not in self._data:
             command.datamodule.setup("fit")

@@ -4,11 +4,13 @@ import logging
 import multiprocessing
 import os
 import signal
+import socket
 import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
 from multiprocessing.connection import Connection
+from urllib.parse import urlsplit
 
 from datamodules.errors import InputError
 from experiments.sweep.jobs import Job, Outcome, reason
@@ -74,8 +76,10 @@ def on_ray(work: Work, address: str) -> Iterator[Outcome]:
     if address in ("", "local"):
         raise InputError("--ray takes a running cluster's HOST:PORT. Without it, a sweep uses this machine.")
     try:
+        if (target := urlsplit(address if "://" in address else f"//{address}")).port:
+            socket.create_connection((target.hostname, target.port), 10).close()  # Ray would try for minutes
         ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
-    except (ConnectionError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
+    except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
         raise InputError(f"No Ray cluster answers at {address}: {error}") from error
     try:
         task = ray.remote(max_retries=_RETRIES)(_run)

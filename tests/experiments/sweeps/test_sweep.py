@@ -79,6 +79,32 @@ def test_another_sweep_or_a_fit_is_not_written_over(swept, sweep_file, redoubt):
     assert "sweep" in redoubt("fit", "--run", swept, "--model", "Standard", fails=True)
 
 
+def test_a_mistake_in_the_attacks_is_found_before_any_fit_and_can_be_mended(sweep_file, redoubt, tmp_path):
+    command = ("sweep", sweep_file(["Standard"], seeds=[0]), "--run", tmp_path)
+    assert "No attack is called fsgm" in redoubt(*command, "--attacks.names", "[fsgm]", fails=True)
+    assert not (tmp_path / "Standard").exists()
+    assert "Standard" in redoubt(*command)
+
+
+@pytest.mark.parametrize(
+    ("base", "path"),
+    [
+        ({"model": "SocketLSTM"}, "captures/modbus/send_a_fake_command*.pcap*"),
+        (
+            {"model": "WGANGP", "data.tactic": "Discovery", "data.steps_per_epoch": 2, "data.rows": 50},
+            "uwf_zeekdata22",
+        ),
+    ],
+)
+def test_the_other_model_families_sweep_too(base, path, real_data, redoubt, tmp_path):
+    base = base | {"data.path": str(next(real_data.glob(path))), "trainer.max_epochs": 1, "report": False}
+    (tmp_path / "s.yaml").write_text(yaml.safe_dump({"base": base, "seeds": [0, 1]}))
+    redoubt("sweep", tmp_path / "s.yaml", "--run", tmp_path / "r", "--workers=1")
+    summary = pd.read_csv(tmp_path / "r/summary.csv")
+    assert summary[["model", "seeds"]].to_numpy().tolist() == [[base["model"], 2]]
+    assert summary.filter(like="_std").max(axis=None) > 0
+
+
 def test_predict_averages_the_seeds(swept, redoubt, flow_table, tmp_path):
     flow_table.to_csv(tmp_path / "in.csv", index=False)
 

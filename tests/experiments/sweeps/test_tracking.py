@@ -1,5 +1,7 @@
 import json
 import os
+import select
+import socket
 import struct
 import sys
 
@@ -81,6 +83,16 @@ def test_the_agents_command_runs_and_logs_the_metric_that_steers_it(redoubt, tmp
     run, history = offline_run(tmp_path / "runs/search/first")
     assert (run.sweep_id, run.run_id) == ("search", "first")
     assert history[search["metric"]["name"]].count() == 1
+
+
+def test_with_no_account_a_run_is_offline_and_calls_no_server(redoubt, tmp_path, monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        monkeypatch.delenv("WANDB_MODE")
+        monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{server.getsockname()[1]}")
+        flags = "--model=Standard --model.width=4 --data.flows=300 --trainer.max_epochs=1 --wandb=ids"
+        redoubt("fit", "--run", tmp_path / "run", *flags.split())
+        assert not select.select([server], [], [], 0)[0]
+    assert offline_run(tmp_path / "run")[1]["train/loss"].count() == 1
 
 
 def test_the_workspace_plots_only_what_is_logged(swept):
