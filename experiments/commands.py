@@ -84,6 +84,11 @@ class Command(ParsedCommand):
         try:
             with self._own_tracker:
                 LightningCLI._run_subcommand(self, self.name)
+        except SystemExit as stop:
+            # Lightning turns Ctrl-C into a silent exit, and SIGTERM into one that reads as success.
+            if isinstance(stop.__context__, KeyboardInterrupt) or self.trainer.received_sigterm:
+                raise KeyboardInterrupt from None
+            raise
         finally:
             torch.set_num_threads(threads)
 

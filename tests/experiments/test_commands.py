@@ -1,4 +1,5 @@
 import json
+import signal
 import subprocess
 import sys
 
@@ -232,3 +233,12 @@ def test_other_data_keeps_a_configs_data_settings(recwarn):
 @pytest.mark.parametrize(("model", "data"), [("WGANGP", "UWFZeekData22"), ("SocketLSTM", "SocketCapture")])
 def test_a_model_alone_brings_its_own_data(model, data):
     assert ParsedCommand(["fit", "--model", model, "--data.path", "x"]).settings["data"]["class_path"] == data
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_a_stopped_fit_says_so_and_does_not_pass_for_a_success(stop, tmp_path, monkeypatch, capsys, request):
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
+    monkeypatch.setattr(Recorder, "on_train_batch_end", lambda *_: signal.raise_signal(stop))
+    assert cli.main(["fit", "--run", str(tmp_path), "--model", "Standard", *TINY]) == 130
+    assert "interrupted" in capsys.readouterr().err
