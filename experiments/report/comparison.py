@@ -31,11 +31,10 @@ def comparison(groups: Sequence[Group], notes: Sequence[str] = ()) -> Page:
     for group in groups:
         parts.setdefault(group.data, []).append(group)
     subject = groups[0].label if len(groups) == 1 else f"{len({group.label for group in groups})} methods"
-    caveats = dict.fromkeys(text for group in groups for text in robustness.caveats(group))
     page = Page(
         f"{subject} on {' and '.join(parts)}",
         " ".join(answer(part) for part in parts.values()),
-        [*notes, *caveats],
+        [*notes, *robustness.caveats(groups)],
     )
     for number, (data, part) in enumerate(parts.items(), 1):
         suffix = f"-{number}" if len(parts) > 1 else ""

@@ -1,11 +1,12 @@
 """What the attacks found: by attack, by budget and by class."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import pandas as pd
 
+from experiments.console import findings
 from experiments.report import tables
 from experiments.report.drawing import band, bars, in_percent, look
 from experiments.report.groups import Group
@@ -122,21 +123,21 @@ def add_checks(page: Page, groups: Sequence[Group], suffix: str) -> None:
         page.table(f"masking{suffix}", "Signs of masked gradients", table, caption, numbers=every)
 
 
-def caveats(group: Group) -> Iterator[str]:
-    """What a reader must know before trusting this group's figures."""
-    for results in (run.results for run in group.runs):
-        if why := results.get("not_attacked"):
-            yield f"{group.label} was not attacked. {why}"
-        for name, why in results.get("skipped", {}).items():
-            yield f"The attack {name} did not run. {why}"
-        if results.get("rules") is False:
-            yield f"{group.label} faced attacks that no feature rule binds."
-        if subset := results.get("subset"):
-            yield f"The ball's attacks met {subset['attacked']:,} of {subset['of']:,} rows, drawn at random."
-        if any(check["suspicious"] for check in results.get("masking", [])):
-            yield f"{group.label} shows a sign of masked gradients, so its robust accuracy may be too high."
-        if budget := results.get("attacks", {}).get("pgd", {}).get("budget"):
-            yield f"The ball lets each feature move by {budget:g} standard deviations."
+def caveats(groups: Sequence[Group]) -> list[str]:
+    """What a reader must know beside the figures. A page of many runs leaves out each one's details."""
+    said: dict[str, set[str]] = {}
+    for group in groups:
+        for results in (run.results for run in group.runs if "attacks" in run.results):
+            alone = len(groups) == len(group.runs) == 1
+            texts = list(findings(results if alone else results | {"attacks": {}, "masking": []}))
+            if not alone and any(check["suspicious"] for check in results.get("masking", [])):
+                texts.append("Gradients may be masked, so robust accuracy may be too high.")
+            if budget := results["attacks"].get("pgd", {}).get("budget"):
+                texts.insert(0, f"The ball lets each feature move by {budget:g} standard deviations.")
+            for text in texts:
+                said.setdefault(text, set()).add(group.label)
+    everyone = {group.label for group in groups}
+    return [text if who == everyone else f"{', '.join(sorted(who))}: {text}" for text, who in said.items()]
 
 
 def _passing(results: Results) -> dict[str, float]:

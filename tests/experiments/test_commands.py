@@ -186,7 +186,7 @@ def test_a_table_that_no_schema_knows_is_reported_as_not_attacked(redoubt, tmp_p
         1,
     )
     assert "Not attacked" in redoubt("test", "--run", tmp_path / "r")
-    assert "was not attacked" in (tmp_path / "r/report.html").read_text()
+    assert "Not attacked" in (tmp_path / "r/report.html").read_text()
 
 
 def test_help_does_not_import_torch():

@@ -92,7 +92,7 @@ def test_a_test_writes_a_page_with_what_the_attacks_found(swept, redoubt, tmp_pa
     html = next(run.rglob("report.html")).read_text()
     assert {"PGD under the feature rules", "Changed traffic, by size"} <= drawn(html, "budgets")
     assert {"masking", "intervals", "timing", "costs"} <= set(re.findall(r'<section id="(\w+)"', html))
-    assert "drawn at random" in html
+    assert "stratified subset" in html
 
 
 def test_a_folder_that_is_no_run_is_refused(redoubt, tmp_path):
