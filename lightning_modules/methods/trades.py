@@ -12,8 +12,20 @@ from datamodules.batches import FlowBatch
 from games.costs import divergence
 from lightning_modules.adversarial import training_reach
 from lightning_modules.methods.atpgd import ATPGD
+from lightning_modules.networks.detector import ResidualBlock
+from lightning_modules.networks.layers import Dropout
 
 _NUDGE = 1e-3  # the divergence has no slope at the real row
+
+
+class _PairedDropout(Dropout):
+    """Drops the same units in both halves of a batch, so that they differ only by their inputs."""
+
+    def forward(self, rows: Tensor) -> Tensor:
+        if not self.training:
+            return rows
+        pairs = rows.unflatten(0, (2, -1))
+        return (pairs * super().forward(torch.ones_like(pairs[0]))).flatten(0, 1)
 
 
 class TRADES(ATPGD):
@@ -28,6 +40,11 @@ class TRADES(ATPGD):
         if not smoothness_weight >= 0:
             raise ValueError("smoothness_weight must be 0 or more.")
         self.smoothness_weight = smoothness_weight
+
+    def build(self, fitted: dict[str, Any]) -> None:
+        super().build(fitted)
+        for block in [part for part in self.detector.modules() if isinstance(part, ResidualBlock)]:
+            block.dropout = _PairedDropout(self.dropout)
 
     def loss(self, batch: FlowBatch) -> Tensor:
         clean, attacked = self.both(batch).chunk(2)

@@ -13,7 +13,10 @@ def assert_compiled_rules_agree(data, budget):
     points = origin + min(budget, 1) * torch.randn(origin.shape, generator=random)
     rows = threat.enforce(origin, points)
     assert (rows != origin).any(1).all()
-    torch.testing.assert_close(threat.around(origin).obey(points), rows, atol=1e-4, rtol=0)
+    apart = (threat.around(origin).obey(points) - rows).abs().amax(0)
+    # A deviation near zero is the root of a difference of large squares, which shows the order of a sum.
+    for name, most in zip(data.space.names, apart.tolist(), strict=False):
+        assert most < (0.02 if name.endswith("_std") else 1e-4), name
 
 
 @pytest.mark.parametrize("budget", [0.05, 1.0, math.inf])

@@ -12,6 +12,7 @@ from attacks.threat import Threat
 from datamodules.batches import take
 from datamodules.errors import InputError
 from datamodules.flows.sources import Flows
+from games.costs import divergence
 from lightning_modules import ATPGD, IDSGANAT, TRADES, FocalAT
 from lightning_modules.methods.focalat import focal_loss
 from lightning_modules.yardstick import yardstick
@@ -19,14 +20,10 @@ from lightning_modules.yardstick import yardstick
 LIKE_STANDARD = {"width": 32, "blocks": 1, "learning_rate": 1e-2}
 
 
-@pytest.mark.parametrize("method", [ATPGD, TRADES, FocalAT, IDSGANAT])
+@pytest.mark.parametrize("method", [ATPGD, TRADES, FocalAT])
 def test_it_holds_better_than_standard_in_the_ball_that_it_trained_in(method, standard, cloud, trainer):
     torch.manual_seed(0)
-    model = method(
-        budget=0.3,
-        **LIKE_STANDARD,
-        **({"pretraining_share": 1.0} if method is IDSGANAT else {"attack_steps": 3}),
-    )
+    model = method(budget=0.3, attack_steps=3, **LIKE_STANDARD)
     trainer(max_epochs=5, limit_val_batches=0).fit(model, cloud)
     test, threat = cloud.parts["test"], Threat(0.3, cloud.space, relations=False)
     ours, theirs = (
@@ -44,10 +41,35 @@ def test_the_training_adversary_raises_the_loss_within_the_budget(method, standa
     rows = model.adversary(batch)
     assert (rows - batch.features).abs().max() == pytest.approx(0.1, abs=1e-5)
     assert torch.equal(rows[:, ~cloud.space.can_rise], batch.features[:, ~cloud.space.can_rise])
-    assert cross_entropy(standard(rows), batch.labels) > 1.2 * cross_entropy(
-        standard(batch.features), batch.labels
-    )
+    blind = batch.features + (rows - batch.features).roll(1, 0)
+    found, chance = (divergence(standard(batch.features), standard(one)).mean() for one in (rows, blind))
+    assert found > 1.5 * chance
+    assert cross_entropy(standard(rows), batch.labels) > cross_entropy(standard(batch.features), batch.labels)
     torch.testing.assert_close(model.detector.state_dict(), standard.detector.state_dict(), atol=0, rtol=0)
+
+
+def test_idsganat_holds_against_a_generator_that_fools_standard(standard, cloud, trainer):
+    torch.manual_seed(0)
+    model, test = IDSGANAT(budget=0.3, pretraining_share=1.0, **LIKE_STANDARD), cloud.parts["test"]
+    trainer(max_epochs=5, limit_val_batches=0).fit(model, cloud)
+    ours, theirs, clean = (
+        (one(rows).argmax(1) == test.labels).float().mean()
+        for one, rows in (
+            (model.eval(), model.adversary(test)),
+            (standard, model.adversary(test)),
+            (standard, test.features),
+        )
+    )
+    assert theirs < min(ours, clean) - 0.05
+
+
+def test_trades_sees_no_divergence_in_dropout_alone(cloud):
+    model = TRADES(budget=0.0, width=16, blocks=2)
+    model._build(cloud.state_dict())
+    batch = take(cloud.parts["train"], slice(64))
+    clean, attacked = model.both(batch).chunk(2)
+    torch.testing.assert_close(clean, attacked)
+    assert not torch.allclose(clean, model.both(batch)[:64])
 
 
 def test_the_focal_loss_is_lins():
