@@ -61,14 +61,14 @@ def verdict(comparison: pd.DataFrame) -> str:
     """What `compare` shows, in plain words."""
     best = comparison.iloc[int(comparison["f1"].argmax())]
     words = [
-        f"Highest mean F1: {best['method']}, {best['f1']:.2f} [{best['f1_low']:.2f}, {best['f1_high']:.2f}]."
+        f"Highest mean F1: {best['method']}, {best['f1']:.3f} [{best['f1_low']:.3f}, {best['f1_high']:.3f}]."
     ]
     for baseline, name in BASELINES.items():
         if f"over_{baseline}" not in comparison or len(comparison) == 1:
             continue
         gains = comparison.set_index("method")[[f"over_{baseline}{end}" for end in ("", "_low", "_high")]]
         better = [
-            f"{method} {gain:+.2f} [{low:+.2f}, {high:+.2f}]"
+            f"{method} {gain:+.3f} [{low:+.3f}, {high:+.3f}]"
             for method, gain, low, high in gains.itertuples()
             if low > 0
         ]

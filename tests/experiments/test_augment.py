@@ -266,7 +266,7 @@ def test_a_stored_tree_cannot_loop():
 
 
 @pytest.mark.parametrize(
-    ("found", "words"), [(21, "No method can be told from copying"), (38, "Better than copying: WGAN +0.31")]
+    ("found", "words"), [(21, "No method can be told from copying"), (38, "Better than copying: WGAN +0.308")]
 )
 def test_a_verdict_needs_more_than_one_lucky_row(found, words):
     rows = np.arange(1000)
