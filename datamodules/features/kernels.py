@@ -15,7 +15,9 @@ _SMALL_LOGS = np.log1p(np.arange(2048.0))  # most cells of a flow table are smal
 
 def by_rows(matrix: NDArray[Any]) -> NDArray[np.floating]:
     """A matrix in the form that these are compiled for. A table that `read_all` made is not copied."""
-    view: NDArray[Any] = np.ascontiguousarray(matrix, np.float32 if matrix.dtype == np.float32 else np.float64).view()
+    view: NDArray[Any] = np.ascontiguousarray(
+        matrix, np.float32 if matrix.dtype == np.float32 else np.float64
+    ).view()
     view.flags.writeable = False
     return view
 

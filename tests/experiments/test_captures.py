@@ -174,7 +174,8 @@ def test_inspect_adds_up_a_folder_of_captures(redoubt, tmp_path):
 
 
 def test_inspect_knows_a_zeek_log(redoubt, tmp_path):
-    (tmp_path / "conn.log").write_text('{"proto": "tcp", "conn_state": "SF"}\n' * 3)
+    counts = dict.fromkeys(("orig_pkts", "resp_pkts", "orig_ip_bytes", "resp_ip_bytes"), 1)
+    (tmp_path / "conn.log").write_text((json.dumps({"proto": "tcp", "conn_state": "SF"} | counts) + "\n") * 3)
     facts = json.loads(redoubt("inspect", tmp_path / "conn.log", "--json"))
     assert "Zeek" in facts["format"]
     assert facts["rows"] == 3
