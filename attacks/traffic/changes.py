@@ -47,7 +47,7 @@ class Change(NamedTuple):
             ),
             (padding, f"pad each packet by {_counted(padding, 'byte')}"),
             (packets, added),
-            (window, f"state a TCP window of {window:.1%} of the greatest"),
+            (window, f"state a TCP window of {100 * window:.3g}% of the greatest"),
         )
         return ", ".join(words for made, words in moves if made) or "change nothing"
 
