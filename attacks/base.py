@@ -150,4 +150,4 @@ def evaluating(model: Model) -> Iterator[None]:
 
 def searchable(model: Model) -> Model:
     """What a search calls in a model's place: its `folded()`, where it offers one."""
-    return model.folded() if hasattr(model, "folded") else model  # type: ignore[no-any-return]
+    return model.folded() if hasattr(model, "folded") else model

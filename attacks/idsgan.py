@@ -44,7 +44,7 @@ class Evader(nn.Module):
         """A point for each row, aimed at benign where `evading` and at any wrong class elsewhere."""
         origin = reach.origin
         noise = torch.rand(len(origin), _NOISE, generator=random, device=origin.device)
-        shares = self.generator(torch.cat([origin, noise, evading[:, None]], 1)).float().sigmoid()
+        shares: Tensor = self.generator(torch.cat([origin, noise, evading[:, None]], 1)).float().sigmoid()
         # Stretched a little, since the best changes lie on the limits.
         shares = shares + ((1.2 * shares - 0.1).clamp(0, 1) - shares).detach()
         return reach.low + shares * (reach.high - reach.low)

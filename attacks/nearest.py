@@ -163,7 +163,7 @@ def _proximal_step(
         - look.lead
         - rate * vecdot(look.slope, behind)
     )
-    push = (gap / gain).clamp_min(0).minimum(rate * constant)
+    push: Tensor = (gap / gain).clamp_min(0).minimum(rate * constant)
     return (tangent.points + rate * back + push[:, None] * way).clamp(reach.low, reach.high)
 
 

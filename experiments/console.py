@@ -81,7 +81,7 @@ def _show_attacks(title: str, results: dict[str, Any]) -> None:
         (name, found["accuracy"], _span(found), None, found["f1"], found["fnr"], found["fpr"])
         for name, found in unattacked.items()
     )
-    attacked = {}
+    attacked: dict[str, Any] = {}
     for name, found in results["attacks"].items():
         attacked |= {f"{name} at {found['small']['budget']:g}": found["small"]} if "small" in found else {}
         attacked[name] = found

@@ -73,14 +73,14 @@ class State(NamedTuple):
     last_moved: Array
 
 
-@_inner
+@_inner  # type: ignore[untyped-decorator]
 def _scaled(rules: Rules, feature: int, raw: float) -> Any:
     raw = max(raw, rules.lowest[feature])
     plain = np.log1p(raw - rules.lowest[feature]) if rules.logged[feature] else raw
     return (plain - rules.mean[feature]) * rules.gain[feature]
 
 
-@_inner
+@_inner  # type: ignore[untyped-decorator]
 def _wanted(rules: Rules, rows: Rows, row: int, feature: int, point: Any) -> Any:
     raw = point * rules.deviation[feature] + rules.mean[feature]
     if rules.logged[feature]:
@@ -89,7 +89,7 @@ def _wanted(rules: Rules, rows: Rows, row: int, feature: int, point: Any) -> Any
     return np.rint(raw * rules.ticks[feature]) / rules.ticks[feature] if rules.whole[feature] else raw
 
 
-@_inner
+@_inner  # type: ignore[untyped-decorator]
 def _settle(rules: Rules, rows: Rows, row: int, state: State, group: int) -> None:
     """Apply the relations to one feature and what follows from it, or to all."""
     values = state.values
@@ -131,7 +131,7 @@ def _settle(rules: Rules, rows: Rows, row: int, state: State, group: int) -> Non
             state.moved[feature] = change * rules.can_rise[feature]
 
 
-@_inner
+@_inner  # type: ignore[untyped-decorator]
 def _load(rules: Rules, rows: Rows, row: int, state: State, points: Array) -> None:
     for feature in range(len(state.moved)):
         state.wanted[feature] = state.values[feature] = rows.raw[row, feature]
@@ -141,7 +141,7 @@ def _load(rules: Rules, rows: Rows, row: int, state: State, points: Array) -> No
     _settle(rules, rows, row, state, len(state.moved))
 
 
-@_inner
+@_inner  # type: ignore[untyped-decorator]
 def _move(rules: Rules, rows: Rows, row: int, state: State, feature: int, step: float, tick: bool) -> Any:
     """Push a feature from where it stands, by at least one count if `tick`, and return its point."""
     low, high = rows.low[row, feature], rows.high[row, feature]
@@ -157,7 +157,7 @@ def _move(rules: Rules, rows: Rows, row: int, state: State, feature: int, step: 
     return point
 
 
-@_inner
+@_inner  # type: ignore[untyped-decorator]
 def _undo(rules: Rules, state: State, feature: int, wanted: float) -> None:
     state.wanted[feature] = wanted
     for place in range(rules.first_affected[feature], rules.first_affected[feature + 1]):
@@ -165,7 +165,7 @@ def _undo(rules: Rules, state: State, feature: int, wanted: float) -> None:
         state.values[other], state.moved[other] = state.last_values[other], state.last_moved[other]
 
 
-@_inner
+@_inner  # type: ignore[untyped-decorator]
 def _has_room(rows: Rows, row: int, state: State, feature: int, step: float) -> Any:
     value = state.values[feature]
     return (
@@ -173,7 +173,7 @@ def _has_room(rows: Rows, row: int, state: State, feature: int, step: float) -> 
     )
 
 
-@_inner
+@_inner  # type: ignore[untyped-decorator]
 def _tried(
     rules: Rules,
     rows: Rows,
@@ -208,7 +208,7 @@ def _tried(
     return np.nan
 
 
-@_compiled
+@_compiled  # type: ignore[untyped-decorator]
 def obey(rules: Rules, rows: Rows, state: State, index: Array, points: Array, moved: Array) -> None:
     """Fill `moved` with the change that each point makes to its row."""
     for at, row in enumerate(index):
@@ -217,7 +217,7 @@ def obey(rules: Rules, rows: Rows, state: State, index: Array, points: Array, mo
             moved[at, feature] = state.moved[feature]
 
 
-@_compiled
+@_compiled  # type: ignore[untyped-decorator]
 def walk(
     rules: Rules,
     rows: Rows,
@@ -244,7 +244,7 @@ def walk(
                     break
 
 
-@_compiled
+@_compiled  # type: ignore[untyped-decorator]
 def secants(rules: Rules, rows: Rows, state: State, index: Array, points: Array, effects: Array) -> None:
     """Fill `effects[row, side, place in affected]` with the change for a unit up (side 0) or down.
 
@@ -269,7 +269,7 @@ def secants(rules: Rules, rows: Rows, state: State, index: Array, points: Array,
                 _undo(rules, state, feature, before)
 
 
-@_compiled
+@_compiled  # type: ignore[untyped-decorator]
 def fit(rules: Rules, effects: Array, missing: Array, amounts: Array) -> None:
     """Find the `amounts[row, side, feature]`, none negative, whose effects leave the least `missing`."""
     for at in range(len(effects)):

@@ -23,7 +23,8 @@ def band(axes: Axes, seeds: pd.DataFrame, **style: Any) -> None:
     """The mean over the seeds' rows against the columns, in a band from the least seed to the greatest."""
     seeds = seeds.dropna(axis=1, how="all").sort_index(axis=1)
     across = seeds.columns.to_numpy(float)
-    axes.plot(across, seeds.mean(), **{"marker": "o" if len(across) < 16 else "", "markersize": 3} | style)
+    style = {"marker": "o" if len(across) < 16 else "", "markersize": 3} | style
+    axes.plot(across, seeds.mean(), **style)
     if len(seeds) > 1:
         axes.fill_between(across, seeds.min(), seeds.max(), color=style["color"], alpha=0.18, linewidth=0)
 

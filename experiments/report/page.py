@@ -164,7 +164,7 @@ def _cell(value: Any, percent: bool) -> str:
     if percent:
         return f"{value:.2%}"
     if pd.api.types.is_float(value):
-        return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+        return f"{value:,.0f}" if abs(float(value)) >= 1000 else f"{value:.4g}"
     return f"{value:,}" if pd.api.types.is_integer(value) else str(value)
 
 

@@ -45,10 +45,10 @@ def add_budgets(page: Page, groups: Sequence[Group], suffix: str) -> None:
             seeds = {index: group.over_seeds(read) for index, group in enumerate(groups) if read(group.first)}
             for index, found in seeds.items():
                 band(panel, found, label=groups[index].label, **look(index))
-            limits = [limit for found in seeds.values() for limit in found if limit > 0]
+            ticks = sorted({float(limit) for found in seeds.values() for limit in found.columns})
+            limits = [limit for limit in ticks if limit > 0]
             if limits and max(limits) > 50 * min(limits):
                 panel.set_xscale("symlog", linthresh=min(limits))
-                ticks = sorted({limit for found in seeds.values() for limit in found})
                 ticks = ticks[:: 1 + len(ticks) // 8]
                 panel.set_xticks(ticks, [f"{tick:,g}" for tick in ticks])
                 panel.minorticks_off()

@@ -43,7 +43,9 @@ def add_costs(page: Page, groups: Sequence[Group], suffix: str) -> None:
 
 def add_losses(page: Page, groups: Sequence[Group], suffix: str) -> None:
     """For models that play no cost game."""
-    names = list(dict.fromkeys(name for group in groups for name in group.runs[0].epochs if "loss" in name))
+    names = list(
+        dict.fromkeys(name for group in groups for name in group.runs[0].epochs.columns if "loss" in name)
+    )
     if names:
         with page.figure(f"losses{suffix}", "Losses", panels=len(names)) as axes:
             for panel, name in zip(axes, names, strict=True):
@@ -70,4 +72,4 @@ def add_timing(page: Page, groups: Sequence[Group], suffix: str) -> None:
 def _by_epoch(group: Group, name: str) -> pd.DataFrame:
     """A row for each seed, and a column for each epoch that logged this."""
     seeds = pd.DataFrame([run.epochs[name].dropna().tolist() for run in group.runs if name in run.epochs])
-    return seeds.set_axis(seeds.columns + 1, axis=1)
+    return seeds.set_axis(range(1, seeds.shape[1] + 1), axis=1)

@@ -117,5 +117,5 @@ def _sum_up(folder: Path, trials: Sequence[Trial], failures: dict[str, str]) -> 
     groups = grouped(tested)
     for data in dict.fromkeys(group.data for group in groups):
         table = headline([group for group in groups if group.data == data]).shown
-        show_table(f"{data}: mean and deviation over seeds", list(table), table.to_numpy().tolist())
+        show_table(f"{data}: mean and deviation over seeds", list(table.columns), table.to_numpy().tolist())
     remark(f"Wrote {folder / 'summary.csv'} and {page}.")

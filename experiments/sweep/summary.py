@@ -40,7 +40,9 @@ class Summary:
             found = found.join(
                 paired.iloc[: 0 if reference == name else None][list(names)].rename(columns=names)
             )
-            rows.append({f"{figure}_{kind}": row[kind] for figure, row in found.iterrows() for kind in found})
+            rows.append(
+                {f"{figure}_{kind}": row[kind] for figure, row in found.iterrows() for kind in found.columns}
+            )
         return pd.concat([pd.DataFrame(described), pd.DataFrame(rows)], axis=1)
 
     def differences(self) -> pd.DataFrame:

@@ -24,7 +24,7 @@ class _PairedDropout(Dropout):
     def forward(self, rows: Tensor) -> Tensor:
         if not self.training:
             return rows
-        pairs = rows.unflatten(0, (2, -1))
+        pairs: Tensor = rows.unflatten(0, (2, -1))
         return (pairs * super().forward(torch.ones_like(pairs[0]))).flatten(0, 1)
 
 
