@@ -29,6 +29,10 @@ def test_a_step_that_a_graph_cannot_replay_is_caught(fault, message, cloud, trai
         )
 
 
+def converge(right, weight):
+    right.copy_(torch.linalg.svd(weight.detach().double()).Vh[0])
+
+
 def test_dropout_drops_its_share_and_keeps_the_mean():
     dropped = Dropout(0.3)(torch.ones(999, 333))
     assert (dropped == 0).float().mean().item() == pytest.approx(0.3, abs=0.005)
@@ -58,10 +62,14 @@ def test_the_fast_and_the_plain_step_make_the_same_updates(
             pairs.append((ours.embedding.weight, theirs.embedding.weight))
             for layer, other in zip(ours.layers, theirs.layers, strict=True):
                 pairs += [(layer.weight, other.parametrizations.weight.original), (layer.bias, other.bias)]
-                # Torch iterates at every call and we once a step. Both are made to converge.
-                other.parametrizations.weight[0].n_power_iterations = 300
+                # Torch iterates at every call and we once a step, so both start from where that converges.
+                other.parametrizations.weight[0].register_forward_pre_hook(
+                    lambda norm, weights: converge(norm._v, *weights)
+                )
                 monkeypatch.setattr(
-                    layer, "normalised", lambda once=layer.normalised: [once() for _ in range(300)][-1]
+                    layer,
+                    "normalised",
+                    lambda layer=layer, once=layer.normalised: converge(layer.right, layer.weight) or once(),
                 )
         draws, draw = [], fast.draw
         monkeypatch.setattr(fast, "draw", lambda size: draws.append(draw(size)) or draws[-1])
@@ -72,10 +80,8 @@ def test_the_fast_and_the_plain_step_make_the_same_updates(
         theirs.data.copy_(ours)
     start = [ours.detach().clone() for ours, _ in pairs]
 
-    short = {
-        "limit_train_batches": 2,
-        "limit_val_batches": 0,
-    }  # a step with the evasion term, and one without
+    # One step with the evasion term, and one without.
+    short = {"limit_train_batches": 2, "limit_val_batches": 0}
     # With its usual epsilon, Adam turns the rounding noise in a gradient of zero into a whole step.
     monkeypatch.setattr(torch.optim.Adam, "__init__", partialmethod(torch.optim.Adam.__init__, eps=1e-3))
     trainer(**short).fit(fast, cloud)
@@ -85,6 +91,4 @@ def test_the_fast_and_the_plain_step_make_the_same_updates(
         for side in (0, 1)
     )
     assert ours.abs().mean() > 5e-4
-    # Rounding can still put a row on the other side of a kink in the critic, which moves a few weights.
-    assert ours.isclose(theirs, atol=2e-5, rtol=0.01).float().mean() > 0.99
-    assert (ours - theirs).norm() < 0.005 * ours.norm()
+    torch.testing.assert_close(ours, theirs, atol=2e-5, rtol=0.01)

@@ -76,7 +76,7 @@ def test_another_sweep_or_a_fit_is_not_written_over(swept, sweep_file, redoubt):
     assert "not a sweep" in redoubt(*wider, swept / "GTCSAT/seed0", fails=True)
     assert "does not have" in redoubt("sweep", sweep_file(["GTCSAT"]), "--run", swept, fails=True)
     assert "one fit" in redoubt("test", "--run", swept, fails=True)
-    assert "sweep" in redoubt("fit", "--run", swept, "--model", "Standard", fails=True)
+    assert "another command's run" in redoubt("fit", "--run", swept, "--model", "Standard", fails=True)
 
 
 def test_a_mistake_in_the_attacks_is_found_before_any_fit_and_can_be_mended(sweep_file, redoubt, tmp_path):
