@@ -1,5 +1,12 @@
-# sweeps/ablations for a machine with no GPU: three seeds, and a tenth of the paper's epochs.
-base: {trainer.max_epochs: 10}
+# sweeps/ablations for a machine with no GPU: three seeds, a tenth of the paper's epochs, and a small network.
+base:
+  trainer.max_epochs: 10
+  model.width: 64
+  model.blocks: 2
+  model.learning_rate: 0.005
+  attacks.names: [fgsm, pgd, bim, cw, deepfool, idsgan]
+  attacks.diagnostics: false
+  attacks.yardstick: false
 grid:
   config:
     - gtcsat
