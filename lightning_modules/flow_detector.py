@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from attacks.evaluation import AttackPlan, Trial, evaluate
 from attacks.scores import scores
-from datamodules.batches import FlowBatch, moved
+from datamodules.batches import FlowBatch, moved, take
 from datamodules.features.space import FeatureSpace
 from datamodules.flows.files import FlowRows
 from datamodules.flows.module import FlowData
@@ -71,7 +71,7 @@ class FlowDetector(Method):
         """What the detector minimises, under the rules of `step`."""
 
     def adversary(self, batch: FlowBatch) -> Tensor | None:
-        """The rows that this method trains against, one for each of the batch's, if it has an adversary."""
+        """A changed row for each of the batch's, if the method has an adversary. Validation passes attacks."""
         return None
 
     def on_validation_rates(self, clean: Errors, attacked: Errors) -> None:
@@ -118,8 +118,10 @@ class FlowDetector(Method):
         # An adversary may need gradients, which Lightning's inference mode forbids.
         with torch.inference_mode(False), torch.no_grad():
             batch = FlowBatch(batch.features.clone(), batch.labels.clone())
-            clean, rows = self(batch.features).argmax(1), self.adversary(batch)
-            attacked = clean if rows is None else torch.where(batch.labels > 0, self(rows).argmax(1), clean)
+            clean = attacked = self(batch.features).argmax(1)
+            hostile = batch.labels > 0
+            if hostile.any() and (rows := self.adversary(take(batch, hostile))) is not None:
+                attacked = clean.masked_scatter(hostile, self(rows).argmax(1))
         self._validated.append((clean, attacked, batch.labels))
 
     def on_validation_epoch_end(self) -> None:

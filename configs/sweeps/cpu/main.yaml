@@ -4,7 +4,6 @@ base:
   model.width: 64
   model.blocks: 2
   model.learning_rate: 0.005
-  attacks.diagnostics: false
   attacks.yardstick: false
 grid:
   - model: [Standard, ATPGD, TRADES, IDSGANAT, FocalAT, GTCSAT]
