@@ -53,7 +53,8 @@ class DeepFool(Attack):
             (points,) = chase.keep(short, points)
             if not chase:
                 break
-        return reach.retreat(self._shortened(model, reach, labels, aim, chase.found))
+        found = self._shortened(model, reach, labels, aim, chase.found) if self.halvings else chase.found
+        return reach.retreat(found)
 
     def _beyond_nearest_boundary(self, chase: Chase, points: Tensor) -> tuple[Look, Tensor]:
         reach, size = chase.reach, cached(points)

@@ -1,1 +1,1 @@
-"""Speed, measured side by side with peers."""
+"""Speed and memory, beside peers. `python -m benchmarks` runs them all."""

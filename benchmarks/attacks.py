@@ -1,4 +1,4 @@
-"""The attacks against ART, Foolbox and torchattacks, with the rules off: `python -m benchmarks.attacks RUN`.
+"""The attacks against ART, Foolbox and torchattacks, with the rules off.
 
 Every library gets the same frozen model and the same rightly classed attack rows, in one batch, and aims at
 any wrong class. Only the search is timed; success and distance are measured here, alike for all.
@@ -7,16 +7,14 @@ any wrong class. Only the search is timed; success and distance are measured her
 import math
 import time
 import warnings
-from collections.abc import Callable, Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import foolbox
 import torch
 import torchattacks
 from art.attacks import evasion
 from art.estimators.classification import PyTorchClassifier
-from jsonargparse import auto_cli
 from torch import Tensor, nn
 
 from attacks.base import Attack, searchable
@@ -24,18 +22,22 @@ from attacks.gradient import BIM, PGD
 from attacks.judge import ask
 from attacks.nearest import CarliniWagner, DeepFool
 from attacks.threat import Threat
-from datamodules import all_sources
+from benchmarks.measure import Ratio
+from benchmarks.traffic import data_of, detector_of
+from benchmarks.workload import Workload
 from datamodules.batches import FlowBatch, take
-from datamodules.flows.module import FlowData
-from experiments.checkpoints import read_checkpoint, restore
-from experiments.console import show_table
-from experiments.runs import Run, hardware
-from lightning_modules.flow_detector import FlowDetector
 
 Searches = dict[str, Callable[[], Tensor]]
 
 _NEAR = 2.0  # deviations around a row, for the C&W attacks that need tight bounds
 _ENOUGH = 1.5  # seconds; a shorter search is repeated, and its best time counts
+_PEERS = ("torchattacks", "Foolbox", "ART")
+
+
+class Found(NamedTuple):
+    seconds: float
+    fooled: int
+    distance: float
 
 
 class Shifted(nn.Module):
@@ -102,7 +104,7 @@ class Contest:
         projected = foolbox.attacks.LinfPGD(rel_stepsize=share, steps=steps, random_start=random)
         return {
             "redoubt": self.ours(attack, budget),
-            "redoubt, no shortcuts": self.ours(PGD(steps, share, random, shortcuts=False), budget),
+            "without shortcuts": self.ours(PGD(steps, share, random, shortcuts=False), budget),
             "torchattacks": self.torchattacks(
                 torchattacks.PGD,
                 self.wide,
@@ -124,6 +126,7 @@ class Contest:
     def deepfool(self) -> Searches:
         return {
             "redoubt": self.ours(DeepFool(), math.inf),
+            "without bisection": self.ours(DeepFool(halvings=0), math.inf),
             "torchattacks": self.torchattacks(torchattacks.DeepFool, self.wide, steps=50),
             "Foolbox": self.foolbox(foolbox.attacks.L2DeepFoolAttack(steps=50), self.wide),
             "ART": self.art(evasion.DeepFool, max_iter=50, epsilon=0.02),
@@ -142,62 +145,45 @@ class Contest:
             ),
         }
 
-    def show(self, name: str, searches: Searches) -> None:
-        lines: list[tuple[object, ...]] = []
-        ours = None
-        for library, search in searches.items():
-            times: list[float] = []
-            while sum(times) < _ENOUGH and len(times) < 3:
-                torch.manual_seed(0)
-                started, found = time.perf_counter(), search().detach()
-                times.append(time.perf_counter() - started)
-            fooled = ask(self.model, found).predictions != self.labels
-            distance = (found - self.features).norm(dim=1).where(fooled, math.inf).median()
-            ours = ours or min(times)
-            figures = f"{min(times):.3f}", f"{min(times) / ours:.1f}x", int(fooled.sum()), f"{distance:.3f}"
-            lines.append((library, *figures))
-        header = ("library", "seconds", "over ours", "fooled", "median L2")
-        show_table(f"{name}, on {len(self.labels)} rows", header, lines)
+    def timed(self, search: Callable[[], Tensor]) -> Found:
+        times: list[float] = []
+        while sum(times) < _ENOUGH and len(times) < 5:
+            torch.manual_seed(0)
+            started, found = time.perf_counter(), search().detach()
+            times.append(time.perf_counter() - started)
+        fooled = ask(self.model, found).predictions != self.labels
+        distance = (found - self.features).norm(dim=1).where(fooled, math.inf).median()
+        return Found(min(times), int(fooled.sum()), float(distance))
+
+    def ratio(self, work: str, searches: Searches, nearest: bool = False) -> Ratio:
+        """Against the fastest peer. The note sets our success beside the best of any peer."""
+        found = {name: self.timed(search) for name, search in searches.items()}
+        ours, peers = found.pop("redoubt"), {name: found.pop(name) for name in _PEERS}
+        fastest = min(peers, key=lambda name: peers[name].seconds)
+        notes = [
+            f"fooled {ours.fooled} and {max(one.fooled for one in peers.values())} of {len(self.labels)}"
+        ]
+        if nearest:
+            notes.append(
+                f"median L2 {ours.distance:.3f} and {min(one.distance for one in peers.values()):.3f}"
+            )
+        notes += [f"{peers[fastest].seconds / one.seconds:.1f}x {name}" for name, one in found.items()]
+        return Ratio(work, fastest, ours.seconds, peers[fastest].seconds, 3, "; ".join(notes))
 
 
-def main(
-    run: Path,
-    names: Sequence[str] = ("pgd", "bim", "deepfool", "cw"),
-    rows: int = 512,
-    l2_rows: int = 128,
-    budgets: Sequence[float] = (0.05, 0.25),
-) -> None:
-    """Attack a run's best model on its own test rows.
-
-    Args:
-        run: A finished fit.
-        names: The attacks.
-        rows: Rows for PGD and BIM.
-        l2_rows: Rows for DeepFool and C&W.
-        budgets: The budgets of PGD and BIM.
-    """
+def compare(load: Workload) -> list[Ratio]:
     warnings.simplefilter("ignore")
-    checkpoint = read_checkpoint(Run(run).best)
-    model, data = (
-        restore(checkpoint),
-        all_sources()[checkpoint["data"]["class_path"]](**checkpoint["data"]["init_args"]),
-    )
-    assert isinstance(model, FlowDetector)
-    assert isinstance(data, FlowData)
-    data.load_state_dict(model.fitted)
-    data.setup("test")
-    detector, test = model.detector.requires_grad_(False), data.parts["test"]
+    run = str(load.detector())
+    detector, test = detector_of(run).detector.requires_grad_(False), data_of(run).parts["test"]
     caught = take(test, (test.labels > 0) & (ask(detector, test.features).predictions == test.labels))
-    order = torch.randperm(len(caught.labels), generator=torch.Generator().manual_seed(0))
-    many, few = (Contest(detector, take(caught, order[:count])) for count in (rows, l2_rows))
-    print(f"Width {model.width}, {hardware(torch.device('cpu'))}")
-    for name, attack in (("pgd", PGD()), ("bim", BIM())):
-        for budget in budgets if name in names else ():
-            many.show(f"{name} at {budget:g}", many.signed(attack, budget))
-    for name, searches in (("deepfool", few.deepfool), ("cw", few.carlini_wagner)):
-        if name in names:
-            few.show(name, searches())
-
-
-if __name__ == "__main__":
-    auto_cli(main)
+    order = torch.randperm(len(caught.labels), generator=torch.Generator().manual_seed(load.seed))
+    many, few = (Contest(detector, take(caught, order[: load.attacked // part])) for part in (1, 4))
+    return [
+        *(
+            many.ratio(f"{name} at {budget:g}", many.signed(attack, budget))
+            for name, attack in (("PGD", PGD()), ("BIM", BIM()))
+            for budget in (0.05, 0.25)
+        ),
+        few.ratio("DeepFool", few.deepfool(), nearest=True),
+        few.ratio("C&W", few.carlini_wagner(), nearest=True),
+    ]

@@ -42,6 +42,19 @@ class PlainStandard(LightningModule):
         rows = TensorDataset(*self.data.parts["train"])
         return DataLoader(rows, self.data.batch_size, shuffle=True, drop_last=True, pin_memory=self.on_gpu)
 
+    def val_dataloader(self) -> DataLoader[Any]:
+        return DataLoader(TensorDataset(*self.data.parts["val"]), 1024, pin_memory=self.on_gpu)
+
+    def adversary(self, features: Tensor, labels: Tensor) -> Tensor | None:
+        return None
+
+    def validation_step(self, batch: list[Tensor], index: int) -> None:
+        features, labels = batch
+        self.log("accuracy", (self.detector(features).argmax(1) == labels).float().mean())
+        features, labels = features[labels > 0], labels[labels > 0]
+        if (rows := self.adversary(features, labels)) is not None:
+            self.log("adversary_accuracy", (self.detector(rows).argmax(1) == labels).float().mean())
+
     def configure_optimizers(self) -> Any:
         return Adam(self.detector.parameters(), 1e-3, weight_decay=1e-4)
 
@@ -63,13 +76,16 @@ class PlainATPGD(PlainStandard):
             10,
         )
 
+    def adversary(self, features: Tensor, labels: Tensor) -> Tensor:
+        return self.attack(Threat(0.05, self.space, relations=False).around(features), labels)
+
     def loss(self, logits: Tensor, labels: Tensor) -> Tensor:
         return cross_entropy(logits, labels.repeat(2))
 
     def training_step(self, batch: list[Tensor], index: int) -> Any:
         features, labels = batch
         self.detector.eval()
-        attacked = self.attack(Threat(0.05, self.space, relations=False).around(features), labels)
+        attacked = self.adversary(features, labels)
         self.detector.train()
         loss = self.loss(self.detector(torch.cat([features, attacked])), labels)
         self.log("loss", loss, on_step=False, on_epoch=True)
@@ -144,6 +160,10 @@ class PlainGTCSAT(PlainStandard):
             torch.randn(6, size, 64, device=self.device),
             torch.rand(6, size, 1, device=self.device),
         )
+
+    def adversary(self, features: Tensor, labels: Tensor) -> Tensor:
+        fake = self.generator(torch.randn(len(labels), 64, device=self.device), labels)
+        return project(self.space, self.mean[labels] + fake * self.deviation[labels])
 
     def update(self, optimizer: Any, loss: Tensor, name: str) -> None:
         optimizer.zero_grad()

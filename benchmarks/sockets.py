@@ -1,10 +1,11 @@
-"""`watch` against a per-packet loop, and the gateway's added latency: `python -m benchmarks.sockets`."""
+"""`watch` against a per-packet loop, and the gateway's added latency."""
 
 import json
 import math
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
@@ -17,18 +18,14 @@ from typing import Any
 import dpkt
 import numpy as np
 import torch
-from jsonargparse import auto_cli
 
-from datamodules.sockets.simulator import simulate
-from experiments.commands import run_command
-from experiments.console import show_table
+from benchmarks.measure import REDOUBT, Ratio, redoubt
+from benchmarks.workload import Workload
 from experiments.game.policy import Policy, load_detector
-from experiments.runs import hardware
 from lightning_modules.methods.socket_lstm import SocketLSTM
 from serving.trust import Ledger
 
-_REDOUBT = [sys.executable, "-m", "cli"]
-_PCAP_HEADER = 24
+_PLAIN_PACKETS, _ROUND_TRIPS = 5000, 5000
 _MESSAGE = b'{"sensor":17,"celsius":21.5}'
 
 
@@ -51,31 +48,19 @@ def plain_watch(model: SocketLSTM, capture: Path) -> Iterator[tuple[int, float, 
             yield frame, score, ledger.observe(ip.src, score > threshold, seconds)
 
 
-def watching(folder: Path, copies: int, plain_packets: int) -> None:
-    run, capture = folder / "packets", folder / f"large-{copies}.pcap"
-    run_command(["fit", "--run", str(run), "--model", "SocketLSTM", "--trainer.max_epochs", "5"], quiet=True)
-    if not capture.exists():
-        data, _ = simulate(connections=20_000, intrusions=300, seed=1)
-        capture.write_bytes(data + data[_PCAP_HEADER:] * (copies - 1))
-    output, started = folder / "watched.csv", time.perf_counter()
-    command = [*_REDOUBT, "watch", str(capture), "--run", str(run), "--output", str(output)]
-    subprocess.run(command, check=True, capture_output=True)
-    seconds = time.perf_counter() - started
+def _watching(load: Workload, folder: Path) -> Ratio:
+    """Seconds a packet. Only ours include start-up and output."""
+    run, capture, output = load.trained("SocketLSTM"), load.capture("sensors"), folder / "watched.csv"
+    seconds = redoubt("watch", capture, "--run", run, "--output", output).seconds
     with output.open("rb") as file:
         packets = sum(1 for _ in file) - 1
-    model, plain, threads = load_detector(run), 0.0, torch.get_num_threads()
-    for count in {1, threads}:  # the loop gets whichever suits it
+    model, plain = load_detector(run), math.inf
+    for count in {1, torch.get_num_threads()}:  # the loop gets whichever suits it
         torch.set_num_threads(count)
         started = time.perf_counter()
-        done = sum(1 for _ in islice(plain_watch(model, capture), plain_packets))
-        plain = max(plain, done / (time.perf_counter() - started))
-    torch.set_num_threads(threads)
-    rows = [
-        ("dpkt and PyTorch, without start-up or output", f"{done:,}", f"{plain:,.0f}", "1x"),
-        ("redoubt watch", f"{packets:,}", f"{packets / seconds:,.0f}", f"{packets / seconds / plain:.1f}x"),
-    ]
-    title = f"Simulated traffic, on {hardware(torch.device('cpu'))}"
-    show_table(title, ("program", "packets", "packets a second", "ratio"), rows)
+        done = sum(1 for _ in islice(plain_watch(model, capture), _PLAIN_PACKETS))
+        plain = min(plain, (time.perf_counter() - started) / done)
+    return Ratio("watch, a packet", "dpkt and PyTorch", seconds / packets, plain, 30)
 
 
 def _echo(listener: socket.socket) -> None:
@@ -98,7 +83,7 @@ def _round_trips(port: int, count: int) -> list[float]:
 
 @contextmanager
 def _gateway(upstream: int, *flags: str) -> Iterator[int]:
-    command = [*_REDOUBT, "gateway", "--listen", "0", "--upstream", str(upstream), *flags]
+    command = [sys.executable, *REDOUBT, "gateway", "--listen", "0", "--upstream", str(upstream), *flags]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
         try:
             assert process.stdout is not None
@@ -108,39 +93,24 @@ def _gateway(upstream: int, *flags: str) -> Iterator[int]:
             process.communicate()
 
 
-def latency(folder: Path, round_trips: int) -> None:
+def _latency(folder: Path) -> Ratio:
+    """A request and its reply on loopback, at the median."""
     run, recording = folder / "reads", folder / "reads.csv"
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
         server = get_context("fork").Process(target=_echo, args=(listener,), daemon=True)
         server.start()
-    if not recording.exists():
-        with _gateway(port, "--record", str(recording)) as front:
-            for _ in range(50):
-                _round_trips(front, 20)
-    fit = ["fit", "--run", str(run), "--model", "SocketLSTM", "--data.path", str(recording)]
-    run_command(fit, quiet=True)
+    with _gateway(port, "--record", str(recording)) as front:
+        for _ in range(50):
+            _round_trips(front, 20)
+    redoubt("fit", "--run", run, "--model", "SocketLSTM", "--data.path", recording)
     with _gateway(port, "--run", str(run)) as front:
-        direct, through = (np.percentile(_round_trips(one, round_trips), [50, 99]) for one in (port, front))
+        direct, through = (np.percentile(_round_trips(one, _ROUND_TRIPS), [50, 99]) for one in (port, front))
     server.terminate()
-    found = {"direct": direct, "through the gateway": through, "added": through - direct}
-    rows = [(name, *(f"{1000 * value:.3f}" for value in values)) for name, values in found.items()]
-    show_table("Milliseconds for a request and its reply, on loopback", ("path", "median", "99%"), rows)
+    note = f"{1e6 * through[1]:.0f} and {1e6 * direct[1]:.0f} µs at the 99th percentile"
+    return Ratio("gateway, a round trip", "no proxy", through[0], direct[0], note=note)
 
 
-def main(folder: Path, copies: int = 15, plain_packets: int = 10_000, round_trips: int = 5000) -> None:
-    """Time `watch` as a whole command, and round trips through an enforcing gateway.
-
-    Args:
-        folder: Where the capture and the detectors are made, and kept for the next time.
-        copies: How often the capture repeats its 300,000 simulated packets.
-        plain_packets: How many of them the per-packet loop reads.
-        round_trips: The requests to time.
-    """
-    folder.mkdir(parents=True, exist_ok=True)
-    latency(folder, round_trips)
-    watching(folder, copies, plain_packets)
-
-
-if __name__ == "__main__":
-    auto_cli(main)
+def compare(load: Workload) -> list[Ratio]:
+    with tempfile.TemporaryDirectory() as folder:
+        return [_latency(Path(folder)), _watching(load, Path(folder))]
