@@ -1,14 +1,12 @@
-"""The gateway's TCP proxy: it scores every read, and forwards, holds or closes."""
+"""The gateway's TCP proxy: it admits clients, and decides on each by the scores of its reads."""
 
 import asyncio
-import socket
-import struct
 import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, TextIO, cast
+from typing import Any, TextIO
 
 import numpy as np
 
@@ -16,13 +14,8 @@ from datamodules.errors import InputError
 from datamodules.sockets.packets import entropy
 from datamodules.sockets.windows import advance
 from games.signalling import Action
+from serving.link import BUFFER_BYTES, Link
 from serving.trust import Guard
-
-BUFFER_BYTES = 2**16
-"""The most in one read. Reading stops while more than this is held, or waits to be sent."""
-
-_MOST_HELD_READS = 64
-_END = b""  # a half-close, among the held reads
 
 
 @dataclass(frozen=True)
@@ -52,8 +45,8 @@ class Limits:
 class _Client:
     """An address with open connections."""
 
-    links: set["_Link"] = field(default_factory=set)
-    waiting: deque["_Link"] = field(default_factory=deque)
+    links: set[Link] = field(default_factory=set)
+    waiting: deque[Link] = field(default_factory=deque)
     turn: asyncio.TimerHandle | None = None
 
 
@@ -80,7 +73,7 @@ class Proxy:
     ) -> None:
         self.upstream, self.guard, self.limits, self.recording = upstream, guard, limits, recording
         self.enforcing, self._log = guard is not None and not observe, log
-        self.links: set[_Link] = set()
+        self.links: set[Link] = set()
         self.clients: dict[str, _Client] = {}
         self.buffer, self.counts = np.empty(BUFFER_BYTES, np.uint8), np.zeros(256, np.int32)
         self.number = time.time_ns() // 1000  # so that the connections of separate recordings differ
@@ -92,7 +85,7 @@ class Proxy:
 
     async def listen(self, host: str, port: int) -> asyncio.Server:
         return await asyncio.get_running_loop().create_server(
-            lambda: _Link(self).client, host, port, backlog=1024
+            lambda: Link(self).client, host, port, backlog=1024
         )
 
     def close(self) -> None:
@@ -121,7 +114,7 @@ class Proxy:
             return Action.ACCEPT
         return self.guard.ledger.action(self.guard.ledger.belief(agent, time.monotonic()))
 
-    def judge(self, link: "_Link", score: float) -> None:
+    def judge(self, link: Link, score: float) -> None:
         """Count a client's read for or against it, and act on all its connections if the decision changes."""
         assert self.guard is not None
         ledger, now, anomaly = self.guard.ledger, time.monotonic(), score > self.guard.threshold
@@ -140,7 +133,7 @@ class Proxy:
         for other in list(self.clients[link.agent].links):
             other.forward()
 
-    def queue(self, link: "_Link") -> None:
+    def queue(self, link: Link) -> None:
         """Give a challenged link a turn. An agent's links share its turns, so more of them gain nothing."""
         client = self.clients[link.agent]
         if link not in client.waiting:
@@ -157,7 +150,7 @@ class Proxy:
         if client.waiting:
             self.queue(client.waiting[0])
 
-    def admit(self, link: "_Link") -> bool:
+    def admit(self, link: Link) -> bool:
         open_now = len(self.clients[link.agent].links) if link.agent in self.clients else 0
         if self.action(link.agent) == Action.BLOCK:
             self.log("refused", agent=link.agent, reason="blocked", action="block")
@@ -169,7 +162,7 @@ class Proxy:
             return True
         return False
 
-    def release(self, link: "_Link") -> None:
+    def release(self, link: Link) -> None:
         self.links.remove(link)
         client = self.clients[link.agent]
         client.links.remove(link)
@@ -177,180 +170,3 @@ class Proxy:
             client.waiting.remove(link)
         if not client.links:
             del self.clients[link.agent]
-
-
-class _End(asyncio.BufferedProtocol):
-    """One of a link's two sockets."""
-
-    def __init__(self, link: "_Link") -> None:
-        self.link = link
-        self.transport: asyncio.Transport | None = None
-        self.address = ""
-        self.ended = self.full = False
-
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self.transport = cast(asyncio.Transport, transport)
-        self.transport.set_write_buffer_limits(BUFFER_BYTES)
-        self.address = (transport.get_extra_info("peername") or [""])[0].partition("%")[0]
-        self.link.connected(self)
-
-    def get_buffer(self, sizehint: int) -> memoryview:
-        return self.link.proxy.buffer.data
-
-    def buffer_updated(self, nbytes: int) -> None:
-        self.link.read(self, nbytes)
-
-    def eof_received(self) -> bool:
-        self.ended = True
-        self.link.half_closed(self)
-        return True  # the other direction stays open
-
-    def pause_writing(self) -> None:
-        self.full = True
-
-    def resume_writing(self) -> None:
-        self.full, self.link.active = False, time.monotonic()
-        asyncio.get_running_loop().call_soon(self.link.forward)
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        self.transport = None
-        self.link.lost(exc)
-
-    def keep_reading(self, wanted: bool) -> None:
-        if self.transport is not None and not self.ended:
-            self.transport.resume_reading() if wanted else self.transport.pause_reading()
-
-
-class _Link:
-    """A client's connection, and the one made for it to the upstream."""
-
-    def __init__(self, proxy: Proxy) -> None:
-        self.proxy, self.client, self.server = proxy, _End(self), _End(self)
-        self.number = proxy.number = proxy.number + 1
-        self.history = np.zeros((proxy.guard.lookback if proxy.guard else 0, 4), np.float32)
-        self.held: deque[bytes] = deque()
-        self.reads = self.anomalies = 0
-        self.active = time.monotonic()
-        self.closing = ""
-        self.unrecorded: list[tuple[int, bool, int, float]] = []
-
-    @property
-    def agent(self) -> str:
-        return self.client.address
-
-    def connected(self, end: _End) -> None:
-        assert end.transport is not None
-        if self.closing or not end.address or (end is self.client and not self.proxy.admit(self)):
-            end.transport.abort()
-        elif end is self.client:
-            self.connecting = asyncio.create_task(self._connect())
-            self._watch_idling()
-        else:
-            self._record()
-            self.forward()
-
-    async def _connect(self) -> None:
-        try:
-            async with asyncio.timeout(self.proxy.limits.connect_seconds):
-                await asyncio.get_running_loop().create_connection(lambda: self.server, *self.proxy.upstream)
-        except OSError as error:
-            self.abort(f"upstream unreachable: {str(error) or 'no answer'}")
-
-    def _watch_idling(self) -> None:
-        left = self.active + self.proxy.limits.idle_seconds - time.monotonic()
-        self.idling = asyncio.get_running_loop().call_later(max(left, 0), self._watch_idling)
-        if left <= 0:
-            self.idling.cancel()
-            self.abort("idle", reset=True)
-
-    def read(self, end: _End, size: int) -> None:
-        proxy, upload, self.active = self.proxy, end is self.client, time.monotonic()
-        data, bits = proxy.buffer[:size].tobytes(), entropy(proxy.buffer[:size], proxy.counts)
-        if upload:
-            self.reads += 1
-            self.held.append(data)
-        elif self.client.transport is not None:
-            self.client.transport.write(data)
-        if proxy.guard is not None and upload:
-            proxy.judge(self, proxy.score(self.history, size, bits, upload))
-        elif proxy.guard is not None:  # a reply is context for the client's next read
-            advance(self.history, proxy.window[0], size, bits, upload)
-        self.forward()
-        if proxy.recording is not None:
-            self.unrecorded.append((time.time_ns() // 1000, upload, size, bits))
-            self._record()
-
-    def _record(self) -> None:
-        """Write the reads so far, once it is known which server they went to."""
-        if self.server.address:
-            ends = f"{self.number},{self.agent},{self.server.address}"
-            for at, upload, size, bits in self.unrecorded:
-                self.proxy.record(f"{at},{ends},{upload:d},{size},{bits!r}\n")
-            self.unrecorded.clear()
-
-    def half_closed(self, end: _End) -> None:
-        if end is self.client:
-            self.held.append(_END)
-        else:
-            self._end_writing(self.client)
-        self.forward()
-
-    def forward(self, allowance: int = 0) -> None:
-        """Pass on what the decision allows: everything, `allowance` reads under a challenge, or nothing."""
-        if self.closing:
-            return
-        if (action := self.proxy.action(self.agent)) == Action.BLOCK:
-            self.abort("blocked")
-            return
-        while self.held and (upstream := self.server.transport) and not (self.server.full or self.closing):
-            if self.held[0] == _END:
-                self.held.popleft()
-                self._end_writing(self.server)
-            elif action == Action.ACCEPT or allowance > 0:
-                allowance, self.active = allowance - 1, time.monotonic()
-                upstream.write(self.held.popleft())
-            else:
-                self.proxy.queue(self)
-                break
-        # Reading goes on under a challenge: those reads settle the belief, and keep their usual sizes.
-        self.client.keep_reading(
-            len(self.held) < _MOST_HELD_READS and sum(map(len, self.held)) < BUFFER_BYTES
-        )
-        self.server.keep_reading(not self.client.full)
-        if self.client.ended and self.server.ended and not self.held and not self.closing:
-            self.closing = "finished"
-            for transport in self._transports():
-                transport.close()
-
-    def _end_writing(self, end: _End) -> None:
-        try:
-            if end.transport is not None:
-                end.transport.write_eof()
-        except OSError:
-            self.abort("reset", reset=True)
-
-    def abort(self, reason: str, reset: bool = False) -> None:
-        """Close both sockets now. A reset tells the peers that the stream was cut, not completed."""
-        self.closing = self.closing or reason
-        self.held.clear()
-        for transport in self._transports():
-            if reset:
-                with suppress(OSError):
-                    at_once = struct.pack("ii", 1, 0)
-                    transport.get_extra_info("socket").setsockopt(
-                        socket.SOL_SOCKET, socket.SO_LINGER, at_once
-                    )
-            transport.abort()
-
-    def lost(self, error: Exception | None) -> None:
-        if error is not None or not self.closing:
-            self.abort("reset", reset=True)
-        if self in self.proxy.links and not self._transports():
-            self.connecting.cancel()
-            self.idling.cancel()
-            self.proxy.release(self)
-            counts = {"reads": self.reads, "anomalies": self.anomalies}
-            self.proxy.log("closed", agent=self.agent, connection=self.number, reason=self.closing, **counts)
-
-    def _transports(self) -> list[asyncio.Transport]:
-        return [end.transport for end in (self.client, self.server) if end.transport is not None]

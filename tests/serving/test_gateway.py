@@ -18,7 +18,8 @@ from datamodules.errors import InputError
 from datamodules.sockets.files import RECORDING
 from experiments.game.policy import Policy, load_detector
 from serving.gateway import EventLog, endpoint
-from serving.proxy import BUFFER_BYTES, Limits, Proxy
+from serving.link import BUFFER_BYTES
+from serving.proxy import Limits, Proxy
 from serving.trust import Guard
 
 HOME, INTRUDER, FOREVER = "127.0.0.1", "127.0.0.2", 10**6
