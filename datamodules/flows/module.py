@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -15,22 +15,13 @@ from datamodules.base import DataSource
 from datamodules.batches import Batches, FlowBatch, take
 from datamodules.errors import InputError
 from datamodules.features.schema import Feature, Schema, column_key
-from datamodules.features.space import FeatureSpace, Places, with_observed_floors
-from datamodules.flows import splits
+from datamodules.features.space import FeatureSpace, Places
+from datamodules.flows import columns, splits
 from datamodules.flows.classes import BENIGN, Classes
-from datamodules.flows.files import (
-    FlowFile,
-    FlowRows,
-    joined,
-    open_flow_files,
-    require_numbers,
-    shared_features,
-    unshared_features,
-)
+from datamodules.flows.files import FlowFile, FlowRows, joined, open_flow_files
 from datamodules.flows.meters import as_trained, in_one_unit
 from datamodules.tables.cells import NotANumberError
 
-_MOST_CATEGORIES = 256
 _EVALUATION_BATCH = 4096
 
 
@@ -119,7 +110,7 @@ class FlowData(DataSource):
         fitting = self._digest is None
         schema, features, table = self.read(None if fitting else self.space.features)
         if fitting:
-            features = self._usable(features, table.features)
+            features = self._chosen(schema, features, table)
         rows, digest = self._cleaned(table, features, schema.clock if fitting else self.space.clock)
         self.other_data = not fitting and digest != self._digest
         if self.other_data and stage == "fit":
@@ -186,7 +177,9 @@ class FlowData(DataSource):
                 wanted = f"column {self.label!r}" if self.label else "label column"
                 raise InputError(f"{file.name} has no {wanted}. Name the right one with --data.label.")
         if features is None:
-            features = self._offered(files)
+            features = columns.offered(
+                files, self.schema is None, self.categories, self.keeps_leaks, self.notes
+            )
             batches = in_one_unit(files, features)
         else:
             batches = (rows for file in files for rows in as_trained(file, self.space, self.notes))
@@ -216,50 +209,24 @@ class FlowData(DataSource):
             raise InputError(f"{fault}. {self.where_to_find()}")
         return self.path
 
-    def _offered(self, files: Sequence[FlowFile]) -> list[Feature]:
-        own = self.schema is None
-        shared = shared_features(files, own, self.categories)
-        features = [feature for feature in shared if self.keeps_leaks or not feature.leaks]
-        unshared = unshared_features(files, own)
-        self.notes += [
-            f"{name} lacks {', '.join(absent)}, so no file's are used. To train on them, leave that file out."
-            for name, absent in unshared.items()
-        ]
-        require_numbers(files[0], features)
-        named = {column_key(name) for absent in unshared.values() for name in absent}
-        unused = set()
-        for file in files:
-            used = {file.label, *map(file.column_of, features)}
-            unused |= {name for i, name in enumerate(file.table.columns) if i not in used}
-        unused -= {"", *(feature.title for feature in features)}
-        if listed := ", ".join(sorted(name for name in unused if column_key(name) not in named)):
-            self.notes.append(
-                "Columns left out, as they identify a flow, give its label away, repeat another, or are not "
-                f"among the data set's features: {listed}."
-            )
-        return features
-
-    def _usable(self, features: Sequence[Feature], rows: pd.DataFrame) -> list[Feature]:
-        """The features to fit on, with what the user said of them."""
-        movable = {column_key(name): name for name in self.movable}
-        usable = []
-        for feature in with_observed_floors(features, rows):
-            if feature.categorical and rows[feature.name].nunique() > _MOST_CATEGORIES:
+    def _chosen(self, schema: Schema, features: Sequence[Feature], table: FlowRows) -> list[Feature]:
+        """The features to fit on."""
+        assert table.labels is not None
+        chosen = columns.usable(features, table.features, self.movable, self.notes)
+        vouched = {*schema.by_column(), *map(column_key, (*self.movable, *self.categories))}
+        own = [f.name for f in chosen if column_key(f.title) not in vouched]
+        if own and not self.keeps_leaks:
+            benign = self.labelling.numbered(table.labels, [BENIGN])[0] == 0
+            hostile = ~benign & (table.labels != "").to_numpy()
+            for name in columns.second_labels(own, table.features, benign, hostile):
                 self.notes.append(
-                    f"Left out {feature.title!r}: text with over {_MOST_CATEGORIES} different values."
+                    f"Left out {name!r}: it has one value in every benign row and in no attack, as a label "
+                    "does. If it is a feature, list it in --data.categories."
                 )
-            elif not feature.categorical and _is_empty(rows[feature.name]):
-                self.notes.append(f"Left out {feature.title!r}: it is empty.")
-            elif not feature.categorical and column_key(feature.title) in movable:
-                del movable[column_key(feature.title)]
-                usable.append(replace(feature, moves="either"))
-            else:
-                usable.append(feature)
-        if movable:
-            raise InputError(f"--data.movable names no numeric feature: {', '.join(movable.values())}.")
-        if all(feature.categorical for feature in usable):
+                chosen = [feature for feature in chosen if feature.name != name]
+        if all(feature.categorical for feature in chosen):
             raise InputError(f"No numeric feature of {self.path} is left. {' '.join(self.notes)}")
-        return usable
+        return chosen
 
     def _without(self, order: Places, unwanted: NDArray[np.bool_], reason: str) -> Places:
         if count := int(unwanted.sum()):
@@ -350,7 +317,3 @@ class FlowData(DataSource):
                 identifiers = rows.identifiers.reindex(index=rows.features.index, columns=names)
                 yield FlowRows(rows.features, None, identifiers)
             self.notes += file.notes()
-
-
-def _is_empty(column: "pd.Series[float]") -> bool:
-    return bool(column.iloc[:100].isna().all() and column.isna().all())  # the first rows mostly settle it

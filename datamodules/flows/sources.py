@@ -19,7 +19,6 @@ class Flows(FlowData):
     """A labelled flow table of your own. Every label is a class, and every other column a feature.
 
     Args:
-        path: A CSV, compressed CSV or Parquet file, or a folder of them.
         categories: Columns whose values are names or codes, even where they look like numbers.
     """
 

@@ -240,3 +240,17 @@ def test_real_files_meet_models_of_their_own_and_other_meters(real_data):
     raw = notes(UNSWNB15, "unsw_nb15", "unsw_nb15_raw")
     assert "lacks rate: computed" in raw
     assert "another meter" not in raw
+
+
+@pytest.mark.parametrize("values", [(0, 1, 1), (np.nan, 3, 4), ("none", "flood", "scan")])
+def test_a_label_under_another_name_is_no_feature(values, tmp_path):
+    random = np.random.default_rng(0)
+    table = pd.DataFrame({"size": random.random(300), "Label": ["benign", "a", "b"] * 100})
+    # `retries` is 0 in every benign row too, but also in some attacks.
+    table.assign(verdict=list(values) * 100, retries=[0, 0, 1] * 100).to_csv(tmp_path / "a.csv", index=False)
+    data, vouched = Flows(str(tmp_path)), Flows(str(tmp_path), categories=["verdict"])
+    data.setup("fit")
+    vouched.setup("fit")
+    assert [feature.name for feature in data.space.features] == ["retries", "size"]
+    assert any(note.startswith("Left out 'verdict'") for note in data.notes)
+    assert "verdict" in vouched.space.categories
