@@ -179,7 +179,7 @@ class Command(ParsedCommand):
 
     def predict(self, **_: Any) -> None:
         output = self.options.output
-        kept = [] if self.run is None else [self.run.best.parent, self.run.config, self.run.metrics]
+        kept = [] if self.run is None else self.run.own_files()
         given = self.options.ckpt_path
         refuse_overwriting(output, [self.datamodule.path, given and Path(given), *kept])
         with csv_writer(output) as writer:

@@ -16,6 +16,10 @@ from datamodules.errors import InputError
 from experiments.files import locking, read_json, write_json, write_text
 from lightning_modules.method import FORMAT
 
+_OWN = {".ckpt", ".json", ".npz", ".yaml"} | {
+    f"{name}.csv" for name in ("metrics", "summary", "differences", "results", "augmented")
+}
+
 
 @dataclass(frozen=True)
 class Run:
@@ -42,6 +46,10 @@ class Run:
     @property
     def results(self) -> Path:
         return self.folder / "results.json"
+
+    def own_files(self) -> list[Path]:
+        """What no `--output` may replace: the models, settings and results here, and in a sweep's trials."""
+        return [path for path in self.folder.rglob("*") if path.suffix in _OWN or path.name in _OWN]
 
     @property
     def finished(self) -> bool:

@@ -37,9 +37,7 @@ def export(*, run: Path, output: Path) -> None:
     """
     if (kind := Run(run).record()["kind"]) != "fit":
         raise InputError(f"{run} was made by `redoubt {kind}`. Name the folder of one fit.")
-    refuse_overwriting(
-        output, [Run(run).best, Run(run).last, Run(run).config, *run.glob("*.json"), Run(run).metrics]
-    )
+    refuse_overwriting(output, Run(run).own_files())
     model = load_model(run)
     if not isinstance(model, FlowDetector):
         raise InputError(f"{run} holds a {type(model).__name__}. Only detectors of flows can be exported.")

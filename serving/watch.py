@@ -108,7 +108,7 @@ def _own_files(path: Path | None) -> list[Path]:
     """The files that an output must not replace: an input, or what a run folder needs."""
     if path is None or not path.is_dir():
         return [] if path is None else [path]
-    return [path / "checkpoints", Run(path).metrics, *path.glob("*.json"), *path.glob("*.yaml")]
+    return Run(path).own_files()
 
 
 @contextmanager

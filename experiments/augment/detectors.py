@@ -86,16 +86,7 @@ def predict(*, run: Path, output: Path, path: Path | None = None) -> None:
     Run(run).record()
     if path is None:
         raise InputError("Name the log to read with --data.path.")
-    kept = (
-        "run.json",
-        "config.yaml",
-        "results.csv",
-        "results.json",
-        "augmented.csv",
-        "classifiers.json",
-        "classifiers.npz",
-    )
-    refuse_overwriting(output, [path, *(run / name for name in kept)])
+    refuse_overwriting(output, [path, *Run(run).own_files()])
     detectors, (logs, notes) = TacticDetectors.load(run), open_logs(path)
     encoder = detectors.encoder
     identifiers = [name for name in IDENTIFIERS if any(name in locate(log.columns) for log in logs)]

@@ -34,7 +34,7 @@ def predict(*, run: Path, output: Path, path: Path | None = None, variant: str |
     stored = checkpoints[0]["data"]
     data = all_sources()[stored["class_path"]](**stored["init_args"] | ({"path": str(path)} if path else {}))
     data.load_state_dict(models[0].fitted)
-    refuse_overwriting(output, [data.path, Run(run).config, run / "summary.csv", trials[0].run.folder.parent])
+    refuse_overwriting(output, [data.path, *Run(run).own_files()])
     count = 0
     with csv_writer(output) as writer:
         for rows in data.predict_dataloader():

@@ -91,7 +91,7 @@ def test_a_kill_an_interrupt_or_a_full_disk_loses_nothing(flags, whole, redoubt,
     )
     statuses = dict(line.split() for line in stopped.stdout.splitlines() if line.startswith(tuple(WAYS)))
     assert [int(statuses[way]) for way in WAYS[:4]] == [-signal.SIGKILL] * 4, stopped.stderr
-    assert all(int(statuses[way]) > 0 for way in WAYS[4:])
+    assert [int(statuses[way]) for way in WAYS[4:]] == [130, 1, 1]
     assert stopped.stderr.count("redoubt: There is no room to write") == 2
     assert "Traceback" not in stopped.stderr
     for way in WAYS:
@@ -145,6 +145,12 @@ def test_an_output_never_replaces_an_input_or_follows_a_planted_link(tmp_path):
         (tmp_path / name).symlink_to(source)
     write_text(tmp_path / "out.csv", "verdicts")
     assert source.read_text() == "rows"
+
+
+@pytest.mark.parametrize("name", ["run.json", "config.yaml", "metrics.csv", "checkpoints/last.ckpt"])
+@pytest.mark.parametrize("command", ["predict", "export"])
+def test_an_output_never_replaces_a_file_of_its_run(command, name, run, redoubt):
+    assert "would replace" in redoubt(command, "--run", run.folder, "--output", run.folder / name, fails=True)
 
 
 def test_weights_that_the_last_step_ruins_are_not_saved(flags, redoubt, tmp_path, monkeypatch):
