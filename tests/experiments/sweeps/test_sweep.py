@@ -13,6 +13,7 @@ from datamodules.errors import InputError
 from datamodules.flows.sources import SimulatedCloud
 from experiments.checkpoints import read_checkpoint
 from experiments.runs import Run
+from experiments.settings import ParsedCommand, check_test_flags
 from experiments.sweep import command, turns
 from experiments.sweep.plan import Plan
 from lightning_modules import all_methods
@@ -188,11 +189,15 @@ def test_every_variant_gets_a_folder_of_its_own_inside_the_sweep():
 
 @pytest.mark.parametrize("name", [name for name in configs.names() if name.startswith("sweeps/")])
 def test_every_shipped_sweep_runs_shrunk(name, redoubt, tmp_path, monkeypatch):
-    """Each grid's last point runs. The flow configs' own test runs every model and config."""
+    """Every point makes its model, and each grid's last one runs. The configs' own test runs each of them."""
     content = yaml.safe_load(configs.locate(name).read_text())
     grids = content["grid"] if isinstance(content["grid"], list) else [content["grid"]]
     assert {model for grid in grids for model in grid.get("model", [])} <= all_methods().keys()
-    assert len(Plan.read(configs.locate(name), {}).variants()) >= 7
+    variants = Plan.read(configs.locate(name), {}).variants()
+    assert len(variants) >= 7
+    for variant in variants:
+        check_test_flags(variant.flags("test"))
+        ParsedCommand(["fit", *variant.flags("fit")])
     content["grid"] = [{key: values[-1:] for key, values in grid.items()} for grid in grids]
     (tmp_path / "s.yaml").write_text(yaml.safe_dump(content))
     monkeypatch.setattr(command, "write_report", lambda *_: None)

@@ -1,0 +1,173 @@
+"""The manual's commands and programs run as printed, on small files under the names that it uses.
+
+A block that begins with `# NAME` is a file to write. Flags are added only to make the work small.
+"""
+
+import asyncio
+import io
+import re
+import runpy
+import shlex
+import shutil
+import sys
+from pathlib import Path
+
+import lightgbm
+import numpy as np
+import onnxmltools
+import pandas as pd
+import pytest
+from onnxmltools.convert.common.data_types import FloatTensorType
+
+import cli
+import serving.gateway
+from attacks.evaluation import AttackPlan
+from attacks.traffic.evaluation import TrafficPlan
+from datamodules import SimulatedCloud
+from datamodules.features.unsw import UNSW_NB15
+from datamodules.packets.simulator import simulate as simulate_cloud
+from datamodules.packets.writer import pcap, simulated_frames
+from datamodules.sockets.simulator import simulate as simulate_sockets
+from datamodules.zeek.simulator import simulate as simulate_zeek
+from experiments.audit import audit
+from lightning_modules import all_methods, methods
+from lightning_modules.flow_detector import FlowDetector
+
+ROOT = Path(cli.__file__).parent
+BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+PAGES = [
+    page
+    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md")))
+    if BLOCK.search(page.read_text())
+]
+TACTICS = (
+    *("Command and Control", "Discovery", "Execution", "Initial Access", "Lateral Movement", "Persistence"),
+    "Resource Development",
+)
+BRIEF = "--trainer.max_epochs 1 --trainer.limit_train_batches 2"
+SHRINKING = {
+    "fit": BRIEF,
+    "test": "--attacks.names [fgsm,traffic] --attacks.yardstick false",
+    "sweep": f"{BRIEF} --seeds [0] --model.width 8 --attacks.names [] --report false --workers 1",
+    "augment": "--epochs 1 --data.steps_per_epoch 2 --methods [none,copy] --classifiers [decision_tree]",
+}
+
+
+@pytest.fixture(scope="module")
+def files(_flow_table, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("manual")
+    random = np.random.default_rng(0)
+    unsw = {
+        feature.title: random.choice(["a", "b"], 200) if feature.categorical else random.integers(1, 99, 200)
+        for feature in UNSW_NB15.features
+    }
+    zeek = simulate_zeek().rows[:300].assign(tactic=[*TACTICS * 6, *["none"] * 258])
+    tables = {
+        "cicids2017/flows.csv": _flow_table,
+        "new_flows.csv": _flow_table.drop(columns="Label"),
+        "unsw_nb15/flows.csv": pd.DataFrame(unsw | {"attack_cat": ["Normal", "DoS"] * 100}),
+        "UWF-ZeekData22/part.csv": zeek,
+        "UWF-ZeekDataFall22/part.csv": zeek,
+    }
+    for name, table in tables.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        table.to_csv(folder / name, index=False)
+    zeek.drop(columns="tactic").to_json(folder / "conn.log", orient="records", lines=True)
+    (folder / "traffic.pcap").write_bytes(pcap(simulated_frames(simulate_cloud(50))))
+    (folder / "benign.pcap").write_bytes(simulate_sockets(100, 0)[0])
+    capture, hostile = simulate_sockets(30, 4, seed=1)
+    (folder / "other.pcap").write_bytes(capture)
+    (folder / "other.csv").write_text(
+        "".join(f"{n};{label:d}\n" for n, label in enumerate(hostile.tolist(), 1))
+    )
+    trees = lightgbm.LGBMClassifier(n_estimators=3, verbose=-1, n_jobs=1)
+    trees.fit(tables["new_flows.csv"], _flow_table["Label"])
+    graph = onnxmltools.convert_lightgbm(trees, initial_types=[("rows", FloatTensorType([None, 78]))])
+    (folder / "theirs.onnx").write_bytes(graph.SerializeToString())
+    fit = f"fit --model Standard --model.width 8 --model.blocks 1 --data CICIDS2017 {BRIEF}".split()
+    assert cli.main([*fit, f"--data.path={folder}/cicids2017", f"--run={folder}/runs/mine"]) == 0
+    return folder
+
+
+@pytest.fixture
+def workplace(files, tmp_path, monkeypatch):
+    """A copy of the files, small defaults, and a `lightning_modules/methods/` to add to."""
+    shutil.copytree(files, tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    for kind, changes in (
+        (SimulatedCloud, {0: 300}),
+        (FlowDetector, {0: 8, 1: 1}),
+        (TrafficPlan, {5: 4, 6: 0}),
+    ):
+        defaults = dict(enumerate(kind.__init__.__defaults__)) | changes
+        monkeypatch.setattr(kind.__init__, "__defaults__", tuple(defaults.values()))
+    monkeypatch.setitem(audit.__kwdefaults__, "attacks", AttackPlan(["traffic"]))
+    monkeypatch.setattr(serving.gateway, "_serve", serve_some_requests)
+    monkeypatch.setattr(methods, "__path__", [*methods.__path__, str(tmp_path / "lightning_modules/methods")])
+    yield tmp_path
+    all_methods.cache_clear()
+
+
+async def serve_some_requests(proxy, *_):
+    """In place of waiting for Ctrl-C on the manual's ports: talk through the gateway to an echo server."""
+
+    async def echo(reader, writer):
+        while data := await reader.read(99):
+            writer.write(data)
+        writer.close()
+
+    async with await asyncio.start_server(echo, "127.0.0.1", 0) as upstream:
+        proxy.upstream = upstream.sockets[0].getsockname()
+        async with await proxy.listen("127.0.0.1", 0) as front:
+            for _ in range(40):
+                reader, writer = await asyncio.open_connection(*front.sockets[0].getsockname())
+                for _ in range(10):
+                    writer.write(b"hello")
+                    assert await reader.readexactly(5) == b"hello"
+                writer.close()
+            proxy.close()
+
+
+def run_line(line, monkeypatch):
+    program, *words = shlex.split(line.rpartition("|")[2], comments=True)
+    if program == "make":  # CI runs these, and the demo has a test of its own
+        assert f"\n{words[0]}:" in (ROOT / "Makefile").read_text()
+    elif program == "python":
+        monkeypatch.setattr(sys, "argv", [*words[1:], "--print_config"])
+        with pytest.raises(SystemExit, match="0"):
+            runpy.run_module(words[1], run_name="__main__", alter_sys=True)
+    else:
+        assert program == "redoubt"
+        if line.startswith("tcpdump"):
+            sniffed = Path("other.pcap").read_bytes()
+            monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BufferedReader(io.BytesIO(sniffed))))
+        words += SHRINKING.get(words[0], "").split()
+        words += ["--config", "gtcsat", "--model", "GTCSAT"] * words[1].startswith("sweeps/")
+        assert cli.main(words) == 0, line
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_a_page_runs_as_printed(page, workplace, monkeypatch, capfd):
+    for language, text in BLOCK.findall(page.read_text()):
+        if named := re.match(r"# (\S+\.\w+)\n", text):
+            Path(named[1]).parent.mkdir(parents=True, exist_ok=True)
+            Path(named[1]).write_text(text)
+            sys.path_importer_cache.clear()
+            all_methods.cache_clear()
+        elif language == "python":
+            exec(text.replace("max_epochs=10", "max_epochs=1"), {})
+        else:
+            assert language == "sh"
+            for line in text.replace("\\\n", "").splitlines():
+                run_line(line, monkeypatch)
+
+
+def test_every_link_leads_to_a_file_and_a_heading():
+    for page in (ROOT / "README.md", *ROOT.glob("docs/**/*.md")):
+        for name, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]+))?\)", page.read_text()):
+            target = page.parent / name if name else page
+            assert target.is_file(), f"{page.name}: {name}"
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+                slugs = [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
+                assert anchor in slugs, f"{page.name}: {name}#{anchor}"
