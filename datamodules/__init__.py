@@ -1,10 +1,10 @@
 """Files to tensors. The data modules load on first use, so reading a file does not import Lightning."""
 
-import inspect
 from functools import cache
-from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from datamodules.discovery import subclasses_in
 
 if TYPE_CHECKING:
     from datamodules.base import DataSource
@@ -16,14 +16,7 @@ def all_sources() -> "dict[str, type[DataSource]]":
     from datamodules.base import DataSource
 
     files = sorted(Path(__file__).parent.glob("*/sources.py"))
-    return {
-        name: value
-        for module in (import_module(f"{__name__}.{file.parent.name}.sources") for file in files)
-        for name, value in inspect.getmembers(module, inspect.isclass)
-        if issubclass(value, DataSource)
-        and value.__module__ == module.__name__
-        and not inspect.isabstract(value)
-    }
+    return subclasses_in((f"{__name__}.{file.parent.name}.sources" for file in files), DataSource)
 
 
 def __getattr__(name: str) -> Any:

@@ -1,10 +1,10 @@
 """The methods, found in `methods/` on first use."""
 
-import inspect
 import pkgutil
 from functools import cache
-from importlib import import_module
 from typing import TYPE_CHECKING, Any
+
+from datamodules.discovery import subclasses_in
 
 if TYPE_CHECKING:
     from lightning_modules.method import Method
@@ -16,14 +16,7 @@ def all_methods() -> "dict[str, type[Method]]":
     from lightning_modules import method, methods
 
     files = pkgutil.walk_packages(methods.__path__, f"{methods.__name__}.")
-    return {
-        name: value
-        for module in (import_module(file.name) for file in files)
-        for name, value in inspect.getmembers(module, inspect.isclass)
-        if issubclass(value, method.Method)
-        and value.__module__ == module.__name__
-        and not inspect.isabstract(value)
-    }
+    return subclasses_in((file.name for file in files), method.Method)
 
 
 def __getattr__(name: str) -> Any:

@@ -71,7 +71,7 @@ class FlowDetector(Method):
         """What the detector minimises, under the rules of `step`."""
 
     def adversary(self, batch: FlowBatch) -> Tensor | None:
-        """A changed row for each of the batch's, if the method has an adversary. Validation passes attacks."""
+        """A changed row for each of the batch's, if there is an adversary. Validation passes only attacks."""
         return None
 
     def on_validation_rates(self, clean: Errors, attacked: Errors) -> None:

@@ -29,7 +29,6 @@ class TacticGAN(Method):
         dropout: In the critic's hidden layers.
         width: Units in each of the two hidden layers.
         noise: Length of the noise vector, which is uniform on [-1, 1].
-        cuda_graphs: Replay each step as a CUDA graph on a GPU.
 
     Attributes:
         curves: For each epoch of this process, GANs x `CURVES`.

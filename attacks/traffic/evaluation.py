@@ -27,11 +27,6 @@ class TrafficPlan(TrafficBudget):
     """The traffic attacker's limits, and how hard it searches.
 
     Args:
-        stretch: How many times as long a flow may take.
-        padding: The most bytes added to each of the attacker's packets, within the MTU.
-        packets: The most packets added.
-        packet_size: The most payload bytes in an added packet.
-        window: Whether the attacker also picks another TCP window.
         queries: Random changes tried on each flow.
         refinements: Further tries, near each flow's best. With none, the gradient is not used either.
     """

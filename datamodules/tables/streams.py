@@ -1,10 +1,11 @@
-"""A file's bytes, decompressed within a limit."""
+"""The files at a path, and their bytes, decompressed within a limit."""
 
 import bz2
 import csv
 import gzip
 import io
 import lzma
+import re
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
@@ -26,6 +27,23 @@ _DAMAGE = (
     *(EOFError, NotImplementedError, OSError, UnicodeDecodeError),
     *(pa.ArrowException, csv.Error, zipfile.BadZipFile, zlib.error, lzma.LZMAError),
 )
+
+
+def files_at(path: Path, names: re.Pattern[str]) -> list[Path]:
+    """A file itself, or the files below a folder that are `wanted`."""
+    if not path.exists():
+        raise InputError(f"{path} does not exist.")
+    if path.is_dir():
+        files = sorted(path.rglob("*"))
+        return [file for file in files if file.is_file() and wanted(file.relative_to(path), names)]
+    if not path.is_file():
+        raise InputError(f"{path} is a pipe or a device, and is read more than once. Save it to a file.")
+    return [path]
+
+
+def wanted(path: Path, names: re.Pattern[str]) -> bool:
+    """Whether a name fits, and is none of the leavings of Spark, macOS, notebooks and open spreadsheets."""
+    return bool(names.search(path.name)) and not any(part.startswith((".", "_", "~$")) for part in path.parts)
 
 
 def open_bytes(file: Path) -> IO[bytes]:

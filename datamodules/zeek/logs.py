@@ -17,9 +17,10 @@ import pyarrow.csv
 
 from datamodules.errors import InputError
 from datamodules.tables import BLOCK_BYTES, Table, naming_damage, open_bytes, open_tables
+from datamodules.tables.delimited import LONGEST_LINE
+from datamodules.tables.streams import files_at
 from datamodules.zeek.fields import FEATURES, FIELDS, FLAGS, NUMBERS, UNSET, locate, tactics_in
 
-LONGEST_LINE = 1 << 20
 _NAME = re.compile(r"\.(log|labeled|(nd)?jsonl?|csv|tsv)(\.(gz|bz2|xz))?$|\.(parquet|zip)$", re.IGNORECASE)
 _BLANKS = pa.array(["", UNSET, "(empty)"])
 _TRUTHS = {"t": 1.0, "true": 1.0, "1": 1.0, "1.0": 1.0, "f": 0.0, "false": 0.0, "0": 0.0, "0.0": 0.0}
@@ -227,22 +228,7 @@ def describe_logs(path: Path, label: str | None = None) -> dict[str, Any] | None
 
 
 def _open_all(path: Path, label: str | None) -> tuple[list[Log], list[str]]:
-    if not path.exists():
-        raise InputError(f"{path} does not exist.")
-    if not path.is_dir() and not path.is_file():
-        raise InputError(
-            f"{path} is a pipe or a device, and a log is read more than once. Save it to a file."
-        )
-    files = [path]
-    if path.is_dir():
-        files = [
-            file
-            for file in sorted(path.rglob("*"))
-            if file.is_file()
-            and _NAME.search(file.name)
-            and not any(part[0] in "._" for part in file.relative_to(path).parts)
-        ]
-    found = {file: _logs_in(file, label) for file in files}
+    found = {file: _logs_in(file, label) for file in files_at(path, _NAME)}
     others = [file.name for file, logs in found.items() if not logs]
     notes = (
         [f"Files left out, since they hold no connections: {len(others)}, such as {others[0]}."]

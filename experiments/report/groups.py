@@ -154,4 +154,6 @@ def _apart(group: Group, peers: Sequence[Group]) -> dict[str, Any]:
 
 
 def _spelled(settings: dict[str, Any]) -> list[str]:
-    return [f"{key.removeprefix('model.')}={value}" for key, value in settings.items()]
+    return [
+        f"{key.removeprefix('model.').removeprefix('trainer.')}={value}" for key, value in settings.items()
+    ]

@@ -172,7 +172,7 @@ class GTCSAT(CostSensitiveDetector):
         )
 
     def adversary(self, batch: FlowBatch) -> Tensor:
-        return self.generate(batch.labels.clamp_min(1))
+        return self.generate(batch.labels)
 
     def generate(self, labels: Tensor) -> Tensor:
         """A record for each of these attack classes, as model rows."""

@@ -42,15 +42,7 @@ class TrafficCSAT(CostSensitiveDetector):
         attack_steps: PGD's steps in the ball.
         adversarial_weight: The weight of attack rows in the loss, beside 1 for benign rows.
         ramps: How many ramps the detector gets beside the features.
-        width: Units in each layer.
-        blocks: Residual blocks.
-        dropout: The share of units dropped after each block.
-        learning_rate: Adam's first learning rate, which falls along a cosine.
-        weight_decay: Adam's weight decay.
         cost_rule: `relative` steers the costs by the logarithm of rate over target; `fixed` leaves them.
-        missed_attack_cost: The first cost of an attack taken for benign (c_FN).
-        false_alarm_cost: The first cost of a benign flow that is flagged (c_FP).
-        confusion_cost: The cost of one attack taken for another (c_MC).
     """
 
     default_epochs = 16
@@ -191,12 +183,9 @@ class TrafficCSAT(CostSensitiveDetector):
         return tried.take_along_dim(best[None, :, None], 0)[0]
 
     def adversary(self, batch: FlowBatch) -> Tensor:
-        rows = batch.features.clone()
-        for part in (batch.labels > 0).nonzero()[:, 0].split(max(1, _QUERIES // self.tries)):
-            if len(part):
-                knobs = draw_knobs((self.tries, len(part)), self.random)
-                rows[part] = self.most_benign(self.moves(rows[part], knobs))
-        return rows
+        parts = batch.features.split(max(1, _QUERIES // self.tries))
+        tried = (self.moves(part, draw_knobs((self.tries, len(part)), self.random)) for part in parts)
+        return torch.cat([self.most_benign(rows) for rows in tried])
 
     def on_validation_epoch_start(self) -> None:
         """Set the threshold, and measure the rates without it: those are what the costs can steer."""

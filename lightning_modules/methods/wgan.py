@@ -14,8 +14,6 @@ class WGAN(TacticGAN):
 
     Args:
         clip: The largest size of a critic's weight.
-        learning_rate: Of both networks.
-        critic_steps: Critic updates for each of the generator.
     """
 
     objective = "wasserstein"

@@ -15,7 +15,6 @@ class WGANGP(TacticGAN):
 
     Args:
         penalty_weight: Of the gradient penalty (lambda).
-        critic_steps: Critic updates for each of the generator.
     """
 
     objective = "wasserstein"
