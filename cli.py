@@ -1,10 +1,12 @@
 """The `redoubt` command: arguments to calls, and errors to messages."""
 
 import argparse
+import gc
 import sys
 from collections.abc import Sequence
 from importlib import import_module
 from importlib.metadata import version
+from types import ModuleType
 
 from datamodules.errors import InputError
 
@@ -46,12 +48,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     command = parser.parse_args(arguments[:1]).command
     try:
         if command in TRAINER_COMMANDS:
-            import_module("experiments.commands").run_command(arguments)
+            _loaded("experiments.commands").run_command(arguments)
         else:
             module, function = COMMANDS[command][0].split(":")
-            import_module("experiments.arguments").call(
-                getattr(import_module(module), function), command, arguments[1:]
-            )
+            called = getattr(_loaded(module), function)
+            _loaded("experiments.arguments").call(called, command, arguments[1:])
     except (InputError, OSError) as error:
         print(f"redoubt: {' '.join(str(error).split())}", file=sys.stderr)
         return 1
@@ -59,6 +60,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print("redoubt: interrupted. The same command carries on.", file=sys.stderr)
         return 130
     return 0
+
+
+def _loaded(module: str) -> ModuleType:
+    """Import without the garbage collector, which would walk torch's and Lightning's objects many times."""
+    if module not in sys.modules:
+        gc.disable()
+        try:
+            import_module(module)
+        finally:
+            gc.freeze()
+            gc.enable()
+    return sys.modules[module]
 
 
 if __name__ == "__main__":
