@@ -13,9 +13,11 @@ Result = TypeVar("Result")
 _MOST_THREADS = 16  # each holds a piece in memory
 
 
-def in_threads(work: Callable[[Piece], Result], pieces: Iterable[Piece]) -> Iterator[Result]:
-    """`map`, a few pieces ahead. `OMP_NUM_THREADS` sets the number of threads."""
-    threads = min(pa.cpu_count(), _MOST_THREADS)
+def in_threads(
+    work: Callable[[Piece], Result], pieces: Iterable[Piece], threads: int | None = None
+) -> Iterator[Result]:
+    """`map`, a few pieces ahead. By default `OMP_NUM_THREADS` sets the number of threads."""
+    threads = min(threads or pa.cpu_count(), _MOST_THREADS)
     if threads == 1:
         yield from map(work, pieces)
         return

@@ -1,6 +1,6 @@
 """Tensors to the compiled rules and back. The rules run on the CPU, wherever the model does."""
 
-from collections.abc import Callable, Iterable, Sized
+from collections.abc import Callable, Iterable, Sequence, Sized
 from copy import copy
 from functools import lru_cache
 from typing import Self
@@ -14,6 +14,9 @@ from attacks.rules.kernels import Array, Rows, Rules, State
 from datamodules.features.formulas import parse
 from datamodules.features.projection import Neighbourhood
 from datamodules.features.space import FeatureSpace
+from datamodules.threads import in_threads, slices
+
+_ROWS_A_THREAD = 128  # fewer take less time than starting it
 
 
 class Walker:
@@ -26,7 +29,6 @@ class Walker:
             slack[:, stage.targets] = own.permute(2, 1, 0)
         tables = (around.origin, low, high, around.raw, around.scaled, around.low, around.high, slack)
         self._rows, self._index = Rows(*map(_array, tables)), np.arange(len(low))
-        self._state = State(*np.zeros((len(State._fields), self._width)))
 
     def take(self, index: Tensor) -> Self:
         part = copy(self)
@@ -36,38 +38,45 @@ class Walker:
     def change(self, points: Tensor) -> Tensor:
         """What each point does to its real row."""
         moved = np.zeros(points.shape, np.float32)
-        kernels.obey(self._rules, self._rows, self._state, self._index, _array(points), moved)
+        self._run(kernels.obey, (_array(points), moved))
         return torch.from_numpy(moved).to(points.device)
 
     def walk(self, points: Tensor, steps: Tensor, budget: float, slope: Tensor | None) -> Tensor:
         """See `kernels.walk`."""
         walked, slopes = _array(points).copy(), _array(steps if slope is None else slope)
-        kernels.walk(
-            self._rules,
-            self._rows,
-            self._state,
-            self._index,
-            walked,
-            _array(steps),
-            slopes,
-            float(budget),
-            slope is not None,
-        )
+        self._run(kernels.walk, (walked, _array(steps), slopes), float(budget), slope is not None)
         return torch.from_numpy(walked).to(points.device)
 
     def linearised(self, points: Tensor) -> tuple[Tensor, Callable[[Tensor], tuple[Tensor, Tensor]]]:
         """Points to step from, and the map of a wished change to the nearest step and that step's change."""
         starts = _array(points).copy()
         effects = np.zeros((len(points), 2, len(self._rules.affected)), np.float32)
-        kernels.secants(self._rules, self._rows, self._state, self._index, starts, effects)
+        self._run(kernels.secants, (starts, effects))
 
         def nearest(wish: Tensor) -> tuple[Tensor, Tensor]:
             missing, amounts = _array(wish.double()).copy(), np.zeros((len(wish), 2, wish.shape[1]))
-            kernels.fit(self._rules, effects, missing, amounts)
+            _share(
+                lambda part: kernels.fit(self._rules, effects[part], missing[part], amounts[part]), len(wish)
+            )
             step = torch.from_numpy(amounts[:, 0] - amounts[:, 1]).to(wish)
             return step, wish - torch.from_numpy(missing).to(wish)
 
         return torch.from_numpy(starts).to(points.device), nearest
+
+    def _run(self, kernel: Callable[..., None], by_row: Sequence[Array], *settings: object) -> None:
+        def work(part: slice) -> None:
+            state = State(*np.zeros((len(State._fields), self._width)))
+            kernel(
+                self._rules, self._rows, state, self._index[part], *(own[part] for own in by_row), *settings
+            )
+
+        _share(work, len(self._index))
+
+
+def _share(work: Callable[[slice], None], rows: int) -> None:
+    """Divide rows among torch's threads, which a sweep limits. No row's result depends on another's."""
+    threads = max(1, min(torch.get_num_threads(), rows // _ROWS_A_THREAD))
+    list(in_threads(work, slices(rows, 1 + rows // threads), threads))
 
 
 @lru_cache(maxsize=8)

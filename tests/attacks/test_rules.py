@@ -50,3 +50,14 @@ def test_a_step_smaller_than_one_packet_still_adds_one(cloud, caught):
         caught.features
     )
     assert added[:, packets].median() == 1
+
+
+def test_rows_shared_among_threads_come_out_the_same(cloud, monkeypatch):
+    origin, found = cloud.parts["train"].features[:500], []
+    slope = torch.randn(origin.shape, generator=torch.Generator().manual_seed(0))
+    for threads in (1, 3):
+        monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
+        reach = Threat(0.5, cloud.space).around(origin)
+        points = reach.advance(origin, slope, 0.5)
+        found.append([points, reach.obey(points), *reach.tangent(points).nearest(slope)])
+    torch.testing.assert_close(*found, atol=0, rtol=0)
