@@ -31,7 +31,7 @@ def main(
         folder: Where the inputs are made, and kept for the next time. They take 5 GB.
     """
     with tempfile.TemporaryDirectory() as temporary:
-        loads = {size: workloads(folder or Path(temporary))[size] for size in sizes}
+        loads: dict[str, Workload] = {size: workloads(folder or Path(temporary))[size] for size in sizes}
         print(apart("benchmarks.training:device_name"))
         for part in parts:
             (_show_processes if part in _PROCESSES else _show_ratios)(part, loads)

@@ -43,7 +43,8 @@ def scan(
     content = np.frombuffer(data if data.endswith(b"\n") else data + b"\n", np.uint8)
     slots = np.full(width, _UNWANTED)
     slots[[*numbers, *texts]] = np.arange(len(numbers) + len(texts))
-    most = min(_line_ends(content), len(content) // width)
+    returns = np.count_nonzero(content == _RETURN) if _RETURN in data else 0
+    most = int(min(max(np.count_nonzero(content == _FEED), returns + 1), len(content) // width))
     values = np.empty((len(numbers), most))
     spans = np.empty((len(texts), most, 2), np.int32)
     others = np.empty((len(numbers) * most, 4), np.int32)
@@ -64,15 +65,6 @@ def _cells(content: NDArray[np.uint8], spans: NDArray[np.int32]) -> pa.Array:
     return pa.Array.from_buffers(
         pa.binary(), len(spans), [None, *map(pa.py_buffer, _gathered(content, spans))]
     )
-
-
-@numba.njit(cache=True, nogil=True)  # type: ignore[untyped-decorator]
-def _line_ends(content: NDArray[np.uint8]) -> int:
-    feeds = returns = 0
-    for place in range(len(content)):
-        feeds += content[place] == _FEED
-        returns += content[place] == _RETURN
-    return max(feeds, returns + 1)
 
 
 @numba.njit(cache=True, nogil=True, error_model="numpy")  # type: ignore[untyped-decorator]

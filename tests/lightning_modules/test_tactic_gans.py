@@ -78,7 +78,7 @@ def test_rows_are_valid_even_from_one_connection(gan):
     [
         ("VanillaGAN", 300, {"learning_rate": 1e-3, "critic_steps": 3}),
         ("CGAN", 400, {"learning_rate": 4e-3}),
-        ("WGAN", 200, {"learning_rate": 3e-3, "clip": 0.1}),
+        ("WGAN", 400, {"learning_rate": 2e-3, "clip": 0.1}),
         ("WGANGP", 150, {"learning_rate": 5e-3, "penalty_weight": 0.1}),
     ],
 )
