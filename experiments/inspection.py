@@ -82,7 +82,7 @@ def describe_flows(path: Path, label: str | None) -> dict[str, Any]:
         "rows": len(usable),
         "features": len(features),
         "unusable_rows": int((~usable).sum()),
-        "empty_rows": sum(file.empty_rows for file in files),
+        "empty_rows": sum(file.table.empty_rows for file in files),
         "copies": int(splits.copies(splits.with_labels(prints, labels[usable])).sum()),
         "rows_with_conflicting_labels": int(splits.conflicting(prints, labels[usable]).sum()),
         "labels": {} if rows.labels is None else rows.labels.value_counts().to_dict(),

@@ -55,11 +55,10 @@ class FlowFile:
         schema: The family whose names the table uses.
         known: The column of each feature that the schema describes.
         others: The column of each name that means nothing to us.
-        empty_rows: How many rows without any value `read` has passed over.
     """
 
     def __init__(self, table: Table, label: str | None = None) -> None:
-        self.table, self.name, self.empty_rows = table, table.name, 0
+        self.table, self.name = table, table.name
         _name_headerless(table)
         keys = [column_key(column) for column in table.columns]
         shared = {name: len(schema.by_column().keys() & set(keys)) for name, schema in SCHEMAS.items()}
@@ -102,9 +101,7 @@ class FlowFile:
         named = self.identifiers if identifiers else {}
         labels = {self.label, self._binary_label} if self.label is not None else set()
         texts = sorted(i for i in {*places.values(), *named.values(), *labels} - {*numbers} if i is not None)
-        self.empty_rows = 0
-        for batch in self.table.batches(numbers, texts):
-            batch = self._without_empty_rows(batch)
+        for batch in self.table.filled_batches(numbers, texts):
             values = np.empty((len(numeric), len(next(iter(batch.values())))), np.float32)
             for line, feature in zip(values, numeric, strict=True):
                 if feature.name in places:
@@ -117,22 +114,6 @@ class FlowFile:
             words = {f.name: batch[places[f.name]].to_pandas() for f in features if f.categorical}
             names = pd.DataFrame({name: batch[index].to_pandas() for name, index in named.items()})
             yield FlowRows(_frame(values.T, numeric, words), self._labels(batch), names)
-
-    def notes(self) -> list[str]:
-        """What the last `read` passed over."""
-        empty = [f"Empty rows passed over in {self.name}: {self.empty_rows:,}."]
-        return self.table.notes() + empty * bool(self.empty_rows)
-
-    def _without_empty_rows(self, batch: Batch) -> Batch:
-        filled = None
-        for column in batch.values():
-            here = pc.not_equal(column, "") if pa.types.is_string(column.type) else column.is_valid()
-            filled = here if filled is None else pc.or_(filled, here)
-            if not filled.false_count:
-                return batch
-        assert filled is not None
-        self.empty_rows += filled.false_count
-        return {index: column.filter(filled) for index, column in batch.items()}
 
     def _labels(self, batch: Batch) -> "pd.Series[str] | None":
         if self.label is None or self._binary_label is None:

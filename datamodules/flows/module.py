@@ -189,7 +189,7 @@ class FlowData(DataSource):
             if self._digest is not None or error.column not in files[0].others:
                 raise
             raise InputError(f"{error} If the column holds codes, list it in --data.categories.") from error
-        self.notes += [note for file in files for note in file.notes()]
+        self.notes += [note for file in files for note in file.table.notes()]
         return files[0].schema, features, rows
 
     def open_files(self) -> list[FlowFile]:
@@ -316,4 +316,4 @@ class FlowData(DataSource):
             for rows in as_trained(file, self.space, self.notes, identifiers=True):
                 identifiers = rows.identifiers.reindex(index=rows.features.index, columns=names)
                 yield FlowRows(rows.features, None, identifiers)
-            self.notes += file.notes()
+            self.notes += file.table.notes()

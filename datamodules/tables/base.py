@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from datamodules.errors import InputError
 from datamodules.tables.cells import as_numbers
@@ -18,9 +19,10 @@ class Table(ABC):
 
     Attributes:
         repeated_headers: How many copies of the header the last `batches` passed over.
+        empty_rows: How many rows the last `filled_batches` passed over.
     """
 
-    repeated_headers = 0
+    repeated_headers = empty_rows = 0
 
     def __init__(self, name: str, columns: Sequence[str]) -> None:
         if len(columns) > MOST_COLUMNS:
@@ -30,6 +32,21 @@ class Table(ABC):
     @abstractmethod
     def batches(self, numbers: Sequence[int], texts: Sequence[int]) -> Iterator[Batch]:
         """The chosen columns, as float64 (null where empty) and as text."""
+
+    def filled_batches(self, numbers: Sequence[int], texts: Sequence[int]) -> Iterator[Batch]:
+        """`batches`, without the rows in which all the chosen columns are empty."""
+        self.empty_rows = 0
+        for batch in self.batches(numbers, texts):
+            filled = None
+            for column in batch.values():
+                here = pc.not_equal(column, "") if pa.types.is_string(column.type) else column.is_valid()
+                filled = here if filled is None else pc.or_(filled, here)
+                if not filled.false_count:
+                    break
+            if filled is not None and filled.false_count:
+                self.empty_rows += filled.false_count
+                batch = {index: column.filter(filled) for index, column in batch.items()}
+            yield batch
 
     def numbers_over_words(self, columns: Sequence[int]) -> dict[int, int]:
         """For each column, how many more of all its cells are numbers than are words."""
@@ -44,5 +61,5 @@ class Table(ABC):
 
     def notes(self) -> list[str]:
         """What the last `batches` passed over."""
-        count = self.repeated_headers
-        return [f"Repeats of the header passed over in {self.name}: {count:,}."] if count else []
+        counts = {"Repeats of the header": self.repeated_headers, "Empty rows": self.empty_rows}
+        return [f"{what} passed over in {self.name}: {count:,}." for what, count in counts.items() if count]

@@ -25,6 +25,7 @@ _NAME = re.compile(r"\.(log|labeled|(nd)?jsonl?|csv|tsv)(\.(gz|bz2|xz))?$|\.(par
 _BLANKS = pa.array(["", UNSET, "(empty)"])
 _TRUTHS = {"t": 1.0, "true": 1.0, "1": 1.0, "1.0": 1.0, "f": 0.0, "false": 0.0, "0": 0.0, "0.0": 0.0}
 _OFTEN_UNSET = ("service", "history", "duration", "orig_bytes", "resp_bytes", "missed_bytes", *FLAGS)
+_CASES = {"proto": pc.ascii_lower, "service": pc.ascii_lower, "conn_state": pc.ascii_upper}  # as in Zeek
 _BOM = b"\xef\xbb\xbf"
 
 Columns = dict[str, pa.Array]
@@ -86,7 +87,7 @@ class Log(ABC):
                 distinct.indices.to_numpy()
             ]
         if field not in NUMBERS:
-            return column.fill_null(UNSET).to_pandas()
+            return (_CASES[field](column) if field in _CASES else column).fill_null(UNSET).to_pandas()
         try:
             numbers = column.cast(pa.float64()).to_numpy(zero_copy_only=False)
         except pa.ArrowInvalid as error:
@@ -113,7 +114,7 @@ class TableLog(Log):
     def _read(self, fields: Sequence[str]) -> Iterator[tuple[int, Columns]]:
         places = self._places(self.columns, fields)
         numbers = [place for field, place in places.items() if field in NUMBERS]
-        for batch in self._table.batches(numbers, [i for i in places.values() if i not in numbers]):
+        for batch in self._table.filled_batches(numbers, [i for i in places.values() if i not in numbers]):
             yield len(batch[places["proto"]]), {field: batch[i] for field, i in places.items()}
 
 
@@ -147,7 +148,7 @@ class TsvLog(Log):
             pyarrow.csv.ReadOptions(
                 column_names=[str(i) for i in range(len(columns))], block_size=len(text) + 1
             ),
-            pyarrow.csv.ParseOptions(delimiter="\t", quote_char=False),
+            pyarrow.csv.ParseOptions(delimiter="\t", quote_char=False, invalid_row_handler=_if_blank),
             pyarrow.csv.ConvertOptions(column_types=types, include_columns=list(types)),
         )
         return len(table), {field: table[str(place)].combine_chunks() for field, place in places.items()}
@@ -260,6 +261,10 @@ def _blocks(file: Path) -> Iterator[bytes]:
             if len(rest) == LONGEST_LINE:
                 raise InputError(f"{file} has a line of over {LONGEST_LINE:,} bytes, so it is no Zeek log.")
             yield (block + rest).removeprefix(_BOM)
+
+
+def _if_blank(row: Any) -> str:
+    return "error" if row.text.strip() else "skip"
 
 
 def _keys(records: list[dict[str, Any]]) -> list[str]:

@@ -216,3 +216,19 @@ def test_the_real_samples_have_their_known_counts(real_data):
     }
     counts = UWFZeekData22(str(real_data / "uwf_zeekdata_fall22")).connections.counts
     assert [counts[name] for name in ("Reconnaissance", "Execution", "Persistence")] == [20_598, 25, 6]
+
+
+def test_empty_rows_are_no_connections_and_capitals_no_new_protocol(tmp_path):
+    shouted = [WEB | {"proto": "TCP", "service": "HTTP", "conn_state": "sf"}, PROBE]
+    table = pd.DataFrame(shouted).to_csv(index=False) + "," * (len(WEB) - 1) + "\n"
+    clean, *others = (
+        open_logs(write(tmp_path / name, text))[0][0]
+        for name, text in (
+            ("clean.log", tsv([WEB, PROBE])),
+            ("conn.log", tsv(shouted).replace("#close", "  \n#close")),
+            ("conn.csv", table),
+        )
+    )
+    for log in others:
+        pd.testing.assert_frame_equal(*(pd.concat(one.batches(FEATURES)) for one in (log, clean)))
+    assert others[1].notes() == [f"Empty rows passed over in {tmp_path / 'conn.csv'}: 1."]
