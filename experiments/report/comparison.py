@@ -46,26 +46,28 @@ def comparison(groups: Sequence[Group], notes: Sequence[str] = ()) -> Page:
 
 
 def answer(groups: Sequence[Group]) -> str:
-    """Which model lets least past the strongest attacker that all of them faced, and at what price."""
+    """Which model lets least past the attacker that does it most harm, and at what price."""
     faced = [key for key in _ATTACKERS if all(key in group.figures for group in groups)]
     if not faced:
         return " ".join(_in_figures(group) for group in groups)
-    # With few epochs or a large ball, the ball's attacker can be the stronger.
-    key = max(faced, key=lambda key: sum(group.mean(key) or 0 for group in groups))
-    best, *others = sorted(groups, key=lambda group: (group.mean(key), group.mean("clean.fpr") or 0))
-    alarms = best.mean("clean.fpr")
+
+    def passing(group: Group) -> list[tuple[float, str]]:
+        """The share that each attacker gets past, the greatest first."""
+        return sorted(((group.mean(key) or 0, _ATTACKERS[key]) for key in faced), key=lambda pair: -pair[0])
+
+    best, *others = sorted(groups, key=lambda group: (passing(group)[0][0], group.mean("clean.fpr") or 0))
+    alarms, ((share, attacker), *weaker) = best.mean("clean.fpr"), passing(best)
     text = (
-        f"On {best.data}, {best.label} lets {best.mean(key):.1%} of attack flows pass as benign when "
-        f"{_ATTACKERS[key]}"
+        f"On {best.data}, {best.label} lets {share:.1%} of attack flows pass as benign when {attacker}"
         + ("" if alarms is None else f", at a false-alarm rate of {alarms:.2%}")
         + (f" (mean of {len(best.runs)} seeds)." if len(best.runs) > 1 else " (one seed).")
+        + "".join(f" When {attacker}, {share:.1%} pass." for share, attacker in weaker)
     )
-    if key != "clean.fnr":
-        text += f" With no evasion, {best.mean('clean.fnr'):.1%} pass."
     if others:
         worst = others[-1]
         price = "" if (alarms := worst.mean("clean.fpr")) is None else f" at {alarms:.2%}"
-        text += f" No other method lets fewer pass; {worst.label} lets {worst.mean(key):.1%} pass{price}."
+        text += f" At its worst, no other method lets fewer pass; {worst.label} lets"
+        text += f" {passing(worst)[0][0]:.1%} pass{price}."
     return text
 
 

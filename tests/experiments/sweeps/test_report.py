@@ -54,6 +54,18 @@ def test_the_answer_names_the_best_method_over_its_seeds_and_counts_a_seed_once(
     assert "GTCSAT lets 50.0%" in text
 
 
+def test_the_answer_gives_the_attacker_that_is_worst_for_the_best_method(made_up):
+    runs = {made_up(0.04): 0.95, made_up(0.2, cost_rule="fixed"): 0.02}
+    for folder, passing in runs.items():
+        results = json.loads((folder / "results.json").read_text())
+        results["attacks"]["traffic"] = {"asr": passing}
+        (folder / "results.json").write_text(json.dumps(results))
+    text = answer(grouped(list(runs)))
+    assert "fixed lets 20.0% of attack flows pass as benign when each is given its worst attack" in text
+    assert "adds packets, 2.0% pass" in text
+    assert "GTCSAT lets 95.0%" in text
+
+
 def test_settings_become_ablations_and_curves_and_users_text_stays_text(made_up, redoubt, tmp_path):
     runs = [
         made_up(0.2),
