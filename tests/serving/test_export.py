@@ -94,17 +94,17 @@ def test_a_table_with_text_columns_is_judged_with_onnxruntime_alone(redoubt, tmp
     table["Label"] = np.where((table["service"] == "dns") ^ (table["zone"] == "-"), "Tunnel", "Benign")
     table.to_csv(tmp_path / "old.csv", index=False)
     table.loc[:20, "service"] = "never seen"
-    table.to_csv(tmp_path / "new.csv", index=False)
+    table.to_csv(tmp_path / "new_flows.csv", index=False)
     run, file = ("--run", tmp_path / "run"), tmp_path / "model.onnx"
     small = ("--model", "Standard", "--model.width", 16, "--model.blocks", 1, "--trainer.max_epochs", 8)
     redoubt(
         "fit", *run, *small, "--data", "Flows", "--data.path", tmp_path / "old.csv", "--data.batch_size", 32
     )
-    redoubt("predict", *run, "--data.path", tmp_path / "new.csv", "--output", tmp_path / "expected.csv")
+    redoubt("predict", *run, "--data.path", tmp_path / "new_flows.csv", "--output", tmp_path / "expected.csv")
     redoubt("export", *run, "--output", file)
 
     manual = (Path(__file__).parents[2] / "docs" / "deployment.md").read_text(encoding="utf-8")
-    example = manual.split("```python")[1].split("```")[0].replace("flows.csv", "new.csv")
+    example = manual.split("```python")[1].split("```")[0]
     lines = subprocess.check_output(
         [sys.executable, "-I", "-c", example], cwd=tmp_path, text=True
     ).splitlines()
